@@ -1,0 +1,1 @@
+"""Give any PyTorch network a start from which it trains."""

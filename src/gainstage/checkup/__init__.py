@@ -1,0 +1,1 @@
+"""From a graph and measurements to findings."""

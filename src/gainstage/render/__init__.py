@@ -1,0 +1,1 @@
+"""Plans and reports for people to read."""
