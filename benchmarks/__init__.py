@@ -1,0 +1,1 @@
+"""Measurements of gainstage against each model's own start and against other packages."""
