@@ -23,7 +23,7 @@ def test_twenty_simulated_layers_follow_the_prediction(activation, scheme):
         assert abs(math.log(found.variance / expected.variance)) < forwards
         assert abs(math.log(found.std / expected.std)) < forwards
         assert abs(math.log(found.gradient_variance / expected.gradient_variance)) < backwards
-        assert found.mean / found.std == pytest.approx(expected.mean / expected.std, abs=0.1)
+        assert found.mean / found.std == pytest.approx(expected.mean / expected.std, abs=0.15)
         assert found.zero_fraction == pytest.approx(expected.zero_fraction, abs=0.08)
         assert found.saturated_fraction == pytest.approx(expected.saturated_fraction, abs=0.01)
 

@@ -10,7 +10,7 @@ from gainstage.theory.quadrature import NODES, Array, Function, moments
 
 
 def _sigmoid(z: Array) -> Array:
-    return (1 + np.tanh(z / 2)) / 2
+    return np.exp(-np.logaddexp(0, -z))
 
 
 def _gelu(z: Array) -> Array:

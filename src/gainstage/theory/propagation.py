@@ -112,7 +112,7 @@ def simulate(
 def _layers(widths: Sequence[int], scheme: str | float, gain: float | None, mode: str | None) -> list[_Layer]:
     if len(widths) < 2 or min(widths) < 1:
         raise GainstageError(
-            f"widths needs the input's width and each layer's, all positive, such as [256] * 21; got {widths}."
+            f"widths lists the input's and each layer's, all positive, such as [256] * 21; got {widths}."
         )
     return [_Layer(*fans, variance(scheme, *fans, gain=gain, mode=mode)) for fans in pairwise(widths)]
 
