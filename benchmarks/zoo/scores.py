@@ -1,0 +1,106 @@
+"""Judge the results and set them out. A row is `{start: Result}` for one case."""
+
+import math
+from statistics import geometric_mean
+
+TOLERANCE = 0.03
+
+
+def ratio(row, start):
+    """That start's held-out loss over the own start's, or None where either was not trained."""
+    if "own" not in row or row["own"].loss in (None, math.inf) or row[start].loss is None:
+        return None
+    return row[start].loss / row["own"].loss
+
+
+def no_worse(row, start):
+    """At most the own start's mean plus the larger of its spread over seeds and 3%."""
+    own = row["own"]
+    return ratio(row, start) <= 1 + max((max(own.losses) - min(own.losses)) / own.loss, TOLERANCE)
+
+
+def failures(row):
+    """Why gainstage does not pass this case; empty if it does."""
+    ours = row["gainstage"]
+    reasons = _named_findings(ours, "error")
+    if ours.unknown:
+        reasons.append(f"{len(ours.unknown)} unknown, first {ours.unknown[0]}")
+    if ours.crash:
+        reasons.append(f"crash: {ours.crash}")
+    elif ours.loss == math.inf or (ratio(row, "gainstage") is not None and not no_worse(row, "gainstage")):
+        reasons.append("trains worse")
+    return reasons
+
+
+def _named_findings(ours, severity):
+    return [
+        f"{severity} on {start} start: {finding['code']} at {finding['where']}"
+        for start, findings in (("its own", ours.findings_on_own), ("our", ours.findings_on_ours))
+        for finding in findings
+        if finding["severity"] == severity
+    ]
+
+
+def _cell(row, start):
+    result = row[start]
+    if result.crash:
+        return "crash"
+    if not result.losses:
+        return "ran"
+    losses = " ".join(f"{loss:.3f}" for loss in result.losses)
+    return losses if start == "own" or ratio(row, start) is None else f"{losses} ({ratio(row, start):.2f}×)"
+
+
+def _verdict(row):
+    if "gainstage" not in row:
+        return ""
+    reasons = failures(row)
+    return "; ".join(["FAIL" if reasons else "pass", *reasons, *_named_findings(row["gainstage"], "warning")])
+
+
+def line(case, row):
+    cells = "".join(f"{start} {_cell(row, start):16}" for start in row)
+    return f"{case.name:43}{cells}{_verdict(row)}".rstrip()
+
+
+def summary(rows):
+    """One sentence for each start, then gainstage's pass count."""
+    lines = [_start_summary(rows, start) for start in rows[0]]
+    if "gainstage" in rows[0]:
+        passed = sum(not failures(row) for row in rows)
+        warned = sum(bool(_named_findings(row["gainstage"], "warning")) for row in rows)
+        judged = all("own" in row and row["gainstage"].loss is not None for row in rows)
+        lines.append(
+            f"gainstage passes {passed} of {len(rows)} ({passed / len(rows):.1%})"
+            f"{'' if judged else ', training not judged'}; warnings on {warned}"
+        )
+    return lines
+
+
+def _start_summary(rows, start):
+    crashed = sum(bool(row[start].crash) for row in rows)
+    diverged = sum(row[start].loss == math.inf for row in rows) - crashed
+    text = f"{start}: {crashed} of {len(rows)} crash, {diverged} diverge"
+    finished = [row for row in rows if ratio(row, start) not in (None, math.inf)]
+    if start == "own" or not finished:
+        return text
+    ratios = [ratio(row, start) for row in finished]
+    return (
+        f"{text}; no worse on {sum(no_worse(row, start) for row in finished)}, "
+        f"strictly on {sum(value <= 1 for value in ratios)}; loss ratio over the {len(ratios)} that finish: "
+        f"geometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.3f}"
+    )
+
+
+def markdown(cases, rows):
+    header = ["Model", "Part", "Task", "Steps", *rows[0], "Verdict"]
+    body = [
+        [case.name, case.part, case.task.name, str(case.steps), *(_cell(row, s) for s in row), _verdict(row)]
+        for case, row in zip(cases, rows, strict=True)
+    ]
+    table = [
+        "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+        for cells in (header, ["---"] * len(header), *body)
+    ]
+    legend = "Held-out loss after a short run. The own start has two seeds; ratios are to their mean."
+    return "\n".join([*(f"- {text}" for text in summary(rows)), "", legend, "", *table, ""])
