@@ -1,1 +1,31 @@
-"""One run of a model, as a graph."""
+"""One run of a model, as a graph. This is the only place that knows torch's operators."""
+
+from gainstage.tracing.batches import Batch, as_batch
+from gainstage.tracing.calls import Call, tensors_in
+from gainstage.tracing.preserve import preserved
+from gainstage.tracing.recorder import Observer
+from gainstage.tracing.run import LossFunction, Run, traced_run
+from gainstage.tracing.structure import (
+    has_lazy_tensors,
+    materialize,
+    trace,
+    trace_without_inputs,
+    with_shapes,
+)
+
+__all__ = [
+    "Batch",
+    "Call",
+    "LossFunction",
+    "Observer",
+    "Run",
+    "as_batch",
+    "has_lazy_tensors",
+    "materialize",
+    "preserved",
+    "tensors_in",
+    "trace",
+    "trace_without_inputs",
+    "traced_run",
+    "with_shapes",
+]

@@ -1,0 +1,158 @@
+"""The role of each layer's units. A packed projection has several."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from gainstage.anatomy.attention import Attention
+from gainstage.anatomy.layers import Layer
+from gainstage.anatomy.residuals import Residual
+from gainstage.anatomy.sinks import Sink, Sinks
+from gainstage.anatomy.units import Labels, moved, numbered
+from gainstage.anatomy.walks import before_affine
+from gainstage.graph import Add, Constant, Graph, Loss, Move, Node, Pointwise
+from gainstage.theory.curves import Curve
+
+LayerRole: TypeAlias = Literal[
+    "hidden", "gate", "modulation", "router", "query", "key", "value", "branch end", "shortcut",
+    "adapter in", "adapter out", "output",
+]  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Outlet:
+    """Where some of a layer's units go: all of them if `units` is None. `nodes` hold just those units."""
+
+    role: LayerRole
+    sink: Sink
+    nodes: tuple[Node, ...]
+    units: Labels | None = None
+    attention: Attention | None = None
+    residual: Residual | None = None
+
+    @property
+    def activation(self) -> Curve | None:
+        op = self.sink.node.op
+        return op.curve if self.sink.kind == "activation" and isinstance(op, Pointwise) else None
+
+
+class OutletFinder:
+    def __init__(
+        self, graph: Graph, sinks: Sinks, residuals: Mapping[int, Residual], attentions: list[Attention]
+    ) -> None:
+        self._graph = graph
+        self._sinks = sinks
+        self._in_attention: dict[int, tuple[LayerRole, Attention]] = {}
+        for attention in attentions:
+            self._in_attention.update(dict.fromkeys(attention.value_nodes, ("value", attention)))
+            self._in_attention.update(dict.fromkeys(attention.key_nodes, ("key", attention)))
+            self._in_attention.update(dict.fromkeys(attention.query_nodes, ("query", attention)))
+        self._ends = {end.id: residual for residual in residuals.values() for end in residual.ends}
+        self._adapters = {at: r for r in residuals.values() if r.placement == "adapter" for at in r.inside}
+        self._shortcuts = {
+            before_affine(graph, residual.skip).id: residual
+            for residual in residuals.values()
+            if residual.projected and residual.placement != "adapter"
+        }
+
+    def outlets(self, layer: Layer) -> list[Outlet]:
+        """Outlets with different roles or activations, in the order of their units."""
+        groups: dict[tuple[LayerRole, Curve | None], list[Outlet]] = {}
+        exits = self._exits(layer)
+        for node, sink in exits:
+            outlet = self._outlet(layer, node, sink)
+            groups.setdefault((outlet.role, outlet.activation), []).append(outlet)
+        if len(groups) == 1:
+            return [
+                replace(exits_of[0], nodes=tuple(node for node, _ in exits)) for exits_of in groups.values()
+            ]
+        merged, taken = [], np.zeros(layer.width, dtype=bool)
+        for first, *rest in sorted(groups.values(), key=lambda group: group[0].activation is None):
+            nodes = tuple(outlet.nodes[0] for outlet in (first, *rest))
+            units = np.unique(np.concatenate([self._units(layer, node).ravel() for node in nodes]))
+            if (units := units[~taken[units]]).size:
+                taken[units] = True
+                merged.append(replace(first, nodes=nodes, units=None if units.size == layer.width else units))
+        return sorted(merged, key=lambda outlet: 0 if outlet.units is None else int(outlet.units[0]))
+
+    def _exits(self, layer: Layer) -> list[tuple[Node, Sink]]:
+        """The views of a layer's biased result that something other than a view takes, and their sinks."""
+        exits, views = [], [layer.node]
+        for view in views:
+            consumers = self._graph.consumers(view)
+            further = [node for node in consumers if self._is_view(node)]
+            views.extend(further)
+            if self._sinks[view].kind == "output" and self._sinks[view].node is view:
+                return [(view, self._sinks[view])]
+            if len(further) < len(consumers) or not consumers:
+                exits.append((view, self._sinks.among(view, (at for at in consumers if at not in further))))
+        return exits
+
+    def _is_view(self, node: Node) -> bool:
+        return isinstance(node.op, Move) or (isinstance(node.op, Add) and len(self._graph.signals(node)) == 1)
+
+    def _units(self, layer: Layer, node: Node) -> Labels:
+        path = [node]
+        while path[-1] is not layer.node:
+            path.append(self._graph.signals(path[-1])[0])
+        labels = numbered(layer.node.shape, layer.unit_axes)
+        for source, view in pairwise(reversed(path)):
+            if isinstance(view.op, Move):
+                labels = moved(labels, view, source.shape)
+        return labels
+
+    def _outlet(self, layer: Layer, node: Node, sink: Sink) -> Outlet:
+        at = layer.node.id
+        if adapter := self._adapters.get(at):
+            return Outlet(
+                "adapter out" if at in self._ends else "adapter in", sink, (node,), residual=adapter
+            )
+        if node.id in self._in_attention:
+            role, attention = self._in_attention[node.id]
+            return Outlet(role, sink, (node,), attention=attention)
+        role = self._role(layer, sink)
+        if at in self._ends and role not in ("gate", "modulation", "router"):
+            return Outlet("branch end", sink, (node,), residual=self._ends[at])
+        if at in self._shortcuts:
+            return Outlet("shortcut", sink, (node,), residual=self._shortcuts[at])
+        return Outlet(role, sink, (node,))
+
+    def _role(self, layer: Layer, sink: Sink) -> LayerRole:
+        op = sink.node.op
+        after = self._sinks[sink.node] if sink.kind in ("activation", "softmax") else sink
+        squashes = sink.kind != "activation" or (isinstance(op, Pointwise) and not op.curve.rectifies)
+        if after.kind == "output" and squashes and not sink.normalised and not after.normalised:
+            return "hidden" if self._sinks.feeds_weights(layer.node) else "output"
+        if sink.kind == "softmax":
+            return "router"
+        if sink.kind == "activation" and after.kind in ("product", "modulation"):
+            return "gate"
+        return "modulation" if sink.kind == "modulation" and not sink.normalised else "hidden"
+
+
+def criterion_of(graph: Graph, layer: Layer) -> tuple[Loss, list[Node]] | None:
+    """The loss that judges an output layer, and the steps between the two."""
+    paths = [[layer.node]]
+    for path in paths:
+        for node in graph.consumers(path[-1]):
+            if isinstance(node.op, Loss) and node.inputs[0] == path[-1].id:
+                return node.op, path[1:]
+            if written_out := _distance_to_target(graph, node):
+                return written_out, path[1:]
+            if len(paths) < 64 and len(graph.signals(node)) == 1:
+                paths.append([*path, node])
+    return None
+
+
+def _distance_to_target(graph: Graph, node: Node) -> Loss | None:
+    """Recognises (prediction − target)² and |prediction − target| written by hand."""
+    targets = [source.op for source in graph.inputs(node) if isinstance(source.op, Constant)]
+    curves = [later.op.curve for later in graph.consumers(node) if isinstance(later.op, Pointwise)]
+    if node.op != Add((1.0, -1.0)) or not targets or not any(f.at(2) == f.at(-2) > f.at(0) for f in curves):
+        return None
+    mean, square = targets[0].mean, targets[0].square
+    return Loss("values", -1, (mean,), (max(square - mean**2, 0.0) ** 0.5,), math.prod(node.shape))

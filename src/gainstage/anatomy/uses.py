@@ -1,0 +1,153 @@
+"""What each parameter does that is not the weight of a layer."""
+
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from gainstage.anatomy.layers import Layer
+from gainstage.anatomy.walks import before_affine, is_affine
+from gainstage.graph import (
+    Add,
+    Choose,
+    Concat,
+    Graph,
+    Lookup,
+    Move,
+    Multiply,
+    Node,
+    Norm,
+    Opaque,
+    Pointwise,
+    Product,
+    Recurrent,
+    Softmax,
+)
+
+UseRole: TypeAlias = Literal[
+    "bias", "norm gain", "norm bias", "embedding", "position", "token", "attention bias", "scale", "slope",
+    "function argument", "opaque",
+]  # fmt: skip
+
+_LONGEST_WALK = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """A parameter meets the signal at `node`, as offset + factor · parameter.
+
+    `owner` is the layer or norm that a bias or gain belongs to. `node` is the lookup for an embedding.
+    """
+
+    role: UseRole
+    node: Node
+    factor: float = 1.0
+    offset: float = 0.0
+    owner: Node | None = None
+
+
+class UseFinder:
+    def __init__(self, graph: Graph, layers: Mapping[int, Layer], score_nodes: Container[int]) -> None:
+        self._graph = graph
+        self._layers = layers
+        self._score_nodes = score_nodes
+
+    def uses(self, parameter: Node) -> list[Use]:
+        """Follows a parameter through static nodes to wherever it takes effect."""
+        uses, seen = [], {parameter}
+        waiting = [(parameter, 1.0, 0.0)]
+        for node, factor, offset in waiting:
+            for consumer in self._graph.consumers(node):
+                if found := self._meeting(parameter, node, consumer):
+                    uses.append(Use(found[0], consumer, factor, offset, found[1]))
+                elif consumer.static and consumer not in seen and len(seen) < _LONGEST_WALK:
+                    seen.add(consumer)
+                    curve = consumer.op.curve if isinstance(consumer.op, Pointwise) else None
+                    slope, shift = (curve.slope or 0.0, curve.at(0)) if curve else (1.0, 0.0)
+                    waiting.append((consumer, factor * slope, offset * slope + shift))
+        return uses
+
+    def _meeting(self, parameter: Node, node: Node, consumer: Node) -> tuple[UseRole, Node | None] | None:
+        """The role in which `consumer` takes `node`, or None if it only passes it on or is its layer."""
+        other = next((source for source in self._graph.inputs(consumer) if source is not node), node)
+        match consumer.op:
+            case Pointwise() if node.id != consumer.inputs[0]:
+                return "slope", None
+            case Pointwise(curve) if not curve.slope:
+                return "function argument", None
+            case Lookup():
+                return self._table(consumer)
+            case Multiply() if (
+                isinstance((norm := self._unmoved(other)).op, Norm) and other.shape == consumer.shape
+            ):
+                # After a norm to unit length, the factor is a temperature.
+                return ("norm gain", norm) if abs(norm.op.rms - 1) < 0.1 else ("scale", None)
+            case Multiply() if not consumer.static:
+                return "scale", None
+            case Add() if not consumer.static or self._static_norm(other):
+                return self._addend(parameter, consumer, other)
+            case Concat() | Choose() if not consumer.static:
+                return "attention bias" if consumer.id in self._score_nodes else "token", None
+            case Recurrent() if node.id in _initial_state(consumer):
+                return "token", None
+            case Opaque() | Softmax() | Product() if consumer.static:
+                return "function argument", None
+            case Opaque():
+                return "opaque", None
+        if (layer := self._layers.get(consumer.id)) is not None and layer.signal is node:
+            return "token", None
+        weights = [weight.path[0] for weight in layer.weights] if layer else []
+        if not consumer.static and not isinstance(consumer.op, Recurrent) and parameter not in weights:
+            return "function argument", None
+        return None
+
+    def _unmoved(self, node: Node) -> Node:
+        while isinstance(node.op, Move):
+            node = self._graph[node.inputs[0]]
+        return node
+
+    def _static_norm(self, node: Node) -> Node | None:
+        """The norm behind a gain, where what is normalised is itself learned."""
+        sources = self._graph.inputs(node) if isinstance(node.op, Multiply) else [node]
+        return next((source for source in sources if isinstance(source.op, Norm)), None)
+
+    def _addend(self, parameter: Node, total: Node, other: Node) -> tuple[UseRole, Node | None]:
+        source = self._static_norm(other) or before_affine(self._graph, other)
+        layer = self._layers.get(source.id)
+        if total.id in self._score_nodes and layer is None:
+            return "attention bias", None
+        axes = sum(size > 1 for size in parameter.shape)
+        if isinstance(source.op, Norm) and (axes < 2 or self._is_shaped_like_gain(parameter, other)):
+            return "norm bias", source
+        if axes < 2 or (layer and _has_a_bias_for_each(layer, parameter)):
+            return "bias", layer.node if layer else None
+        return "position", None
+
+    def _is_shaped_like_gain(self, parameter: Node, scaled: Node) -> bool:
+        gains = [source for source in self._graph.inputs(scaled) if source.static]
+        return isinstance(scaled.op, Multiply) and any(gain.shape == parameter.shape for gain in gains)
+
+    def _table(self, lookup: Node) -> tuple[UseRole, Node | None]:
+        node = lookup
+        while len(after := self._graph.consumers(node)) == 1 and is_affine(self._graph, after[0]):
+            node = after[0]
+        if node.id in self._score_nodes and not any(isinstance(later.op, Product) for later in after):
+            return "attention bias", None
+        for total in after:
+            for source in self._graph.signals(total) if isinstance(total.op, Add) else ():
+                layer = self._layers.get(source.id)
+                if layer and _has_a_bias_for_each(layer, self._graph[lookup.inputs[0]]):
+                    return "bias", layer.node
+        return "embedding", None
+
+
+def _has_a_bias_for_each(layer: Layer, parameter: Node) -> bool:
+    """The parameter has one value for each unit of each matrix, as the biases of experts do."""
+    matrices = math.prod(layer.weights[0].shape) / layer.fan_in
+    return isinstance(layer.node.op, Product) and math.prod(parameter.shape) == matrices
+
+
+def _initial_state(node: Node) -> set[int]:
+    assert isinstance(node.op, Recurrent)
+    weights = {at for c in node.op.cells for at in (c.input_weight, c.hidden_weight, c.projection, *c.biases)}
+    return {at for at in node.inputs if at not in weights}

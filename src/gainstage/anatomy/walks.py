@@ -1,0 +1,51 @@
+"""Short walks through a graph that several analyses take."""
+
+import math
+
+from gainstage.graph import (
+    Add,
+    Choose,
+    Detach,
+    Dropout,
+    Gather,
+    Graph,
+    Move,
+    Multiply,
+    Node,
+    Norm,
+    Pointwise,
+    Softmax,
+)
+
+
+def is_affine(graph: Graph, node: Node) -> bool:
+    """The node rearranges, scales or shifts one signal."""
+    if isinstance(node.op, Pointwise):
+        return node.op.curve.slope is not None
+    if isinstance(node.op, Add | Multiply | Choose):
+        return len(graph.signals(node)) == 1
+    return isinstance(node.op, Move | Gather | Dropout | Detach)
+
+
+def before_affine(graph: Graph, node: Node) -> Node:
+    """The node from which this one was made by affine steps alone."""
+    while not node.static and is_affine(graph, node):
+        node = graph.signals(node)[0]
+    return node
+
+
+def norm_behind(graph: Graph, node: Node) -> Node | None:
+    """The norm whose output this node is, give or take a gain and a bias."""
+    source = before_affine(graph, node)
+    return source if isinstance(source.op, Norm) else None
+
+
+def carrier(graph: Graph, node: Node) -> Node:
+    """Of two signals that are multiplied, the one that carries values. The other is its gate."""
+
+    def gatelike(source: Node) -> tuple[bool, int, bool]:
+        made = before_affine(graph, source).op
+        confined = isinstance(made, Softmax) or (isinstance(made, Pointwise) and made.curve.bounded)
+        return confined, -math.prod(source.shape), isinstance(made, Pointwise)
+
+    return min(graph.signals(node), key=gatelike)

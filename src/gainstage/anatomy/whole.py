@@ -1,0 +1,43 @@
+"""All the analyses of one graph."""
+
+from gainstage.anatomy.attention import find_attention
+from gainstage.anatomy.layers import Layer, find_layer
+from gainstage.anatomy.outlets import Outlet, OutletFinder
+from gainstage.anatomy.residuals import Residual, find_residuals
+from gainstage.anatomy.sinks import Sinks
+from gainstage.anatomy.uses import Use, UseFinder
+from gainstage.graph import Graph, Parameter
+
+
+class Anatomy:
+    """`layers`, `residuals` and `branch_ends` are keyed by node id; `applied` and `uses` by parameter name.
+
+    `applied` lists the layers in which a parameter is a weight, and `uses` whatever else it does.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.layers: dict[int, Layer] = {
+            node.id: layer for node in graph if (layer := find_layer(graph, node))
+        }
+        self.residuals = find_residuals(graph, self.layers)
+        self.branch_ends: dict[int, Residual] = {end.id: r for r in self.residuals.values() for end in r.ends}
+        self.attentions = find_attention(graph, self.layers, self.residuals)
+        self.sinks = Sinks(graph, self.residuals)
+
+        finder = OutletFinder(graph, self.sinks, self.residuals, self.attentions)
+        self.outlets: dict[Layer, list[Outlet]] = {
+            layer: finder.outlets(layer) for layer in self.layers.values()
+        }
+
+        self.applied: dict[str, list[Layer]] = {}
+        for layer in self.layers.values():
+            for weight in layer.weights:
+                self.applied.setdefault(weight.name, []).append(layer)
+
+        score_nodes = {at for attention in self.attentions for at in attention.score_nodes}
+        uses = UseFinder(graph, self.layers, score_nodes)
+        self.uses: dict[str, list[Use]] = {}
+        for node in graph:
+            if isinstance(node.op, Parameter) and node.op.registered:
+                self.uses.setdefault(node.op.name, []).extend(uses.uses(node))

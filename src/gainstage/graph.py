@@ -1,0 +1,306 @@
+"""What a model does, as plain data.
+
+Torch's two thousand operators are lowered to the few below, so `linear` is a `Product` and an `Add`, and
+`layer_norm` is a `Norm`, a `Multiply` and an `Add`. A layer written by hand gives the same nodes as the
+built-in one. Axes are negative, counted from the last, so that broadcasting leaves them alone.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+from gainstage.theory.curves import Curve
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """A floating-point tensor of the batch."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A tensor from `named_parameters()`, or one that the model forgot to register."""
+
+    name: str
+    registered: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A buffer, a mask, the target: any tensor that depends on no parameter and no `Input`.
+
+    The moments leave out masked entries, those below −1000, which are `masked` of the whole.
+    """
+
+    mean: float = 0.0
+    square: float = 1.0
+    masked: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """A view or reshape: out[i, j, …] = source.flat[offset + i·steps[0] + j·steps[1] + …]."""
+
+    steps: tuple[int, ...]
+    offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """Any other rearrangement. It leaves the `intact` axes alone, and fills `density` of its result."""
+
+    intact: frozenset[int]
+    density: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Concat:
+    """The inputs side by side."""
+
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pointwise:
+    """A whole chain of elementwise operations on one tensor, as one function."""
+
+    curve: Curve
+
+
+@dataclass(frozen=True, slots=True)
+class Add:
+    """The sum of two inputs, each times its coefficient."""
+
+    coefficients: tuple[float, float] = (1.0, 1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Multiply:
+    """The elementwise product of two inputs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Choose:
+    """Each element comes from one of the inputs: `where`, `masked_fill`, `maximum`, assignment."""
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """A contraction of two inputs, with a letter for each axis as in `einsum`."""
+
+    left: str
+    right: str
+    out: str
+
+    @property
+    def contracted(self) -> list[str]:
+        return [letter for letter in self.left if letter in self.right and letter not in self.out]
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    """Inputs are the signal and the kernel. `padding` is what comes before the signal on each axis."""
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]
+    groups: int
+    transposed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup:
+    """Rows of the one input, a table."""
+
+    padding_row: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """Scales to root mean square `rms` over `axes`, with no gain or bias.
+
+    `groups` is the number of runs of channels that are normalised apart. A norm that uses stored
+    statistics only multiplies by about `frozen`.
+    """
+
+    axes: tuple[int, ...]
+    centred: bool
+    rms: float = 1.0
+    groups: int = 1
+    frozen: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Softmax:
+    axis: int
+    log: bool = False
+
+
+Statistic: TypeAlias = Literal["mean", "sum", "max", "variance", "std", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """A statistic of `count` values along `axes`, whole or in windows. The result keeps its rank."""
+
+    statistic: Statistic
+    axes: tuple[int, ...]
+    count: float
+
+
+@dataclass(frozen=True, slots=True)
+class Dropout:
+    """`rate` applies in training; `active` says whether it did in this run."""
+
+    rate: float
+    active: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Detach:
+    """Passes values on, and no gradient back."""
+
+
+class Cell(NamedTuple):
+    """The nodes of the weights of one layer and direction of a `Recurrent`."""
+
+    depth: int
+    input_weight: int
+    hidden_weight: int
+    biases: tuple[int, ...]
+    projection: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrent:
+    """A fused recurrent layer. The first input is the signal."""
+
+    kind: Literal["lstm", "gru", "rnn_tanh", "rnn_relu"]
+    cells: tuple[Cell, ...]
+
+
+Expectation: TypeAlias = Literal[
+    "class logits", "log-probabilities", "binary logits", "probabilities", "values", "other"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """A criterion. Its inputs are the prediction, which it reads as `expects`, and the target.
+
+    For each unit along `axis`, `target_mean` and `target_std` describe the target; for classes the mean is
+    each one's share. They rest on `samples` values, and are empty where the target is unknown.
+    """
+
+    expects: Expectation
+    axis: int = -1
+    target_mean: tuple[float, ...] = ()
+    target_std: tuple[float, ...] = ()
+    samples: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """Something that the tracer cannot see into."""
+
+    what: str
+
+
+Op: TypeAlias = (
+    Input | Parameter | Constant | Move | Gather | Concat | Pointwise | Add | Multiply | Choose | Product
+    | Convolution | Lookup | Norm | Softmax | Reduce | Dropout | Detach | Recurrent | Loss | Opaque
+)  # fmt: skip
+
+
+class Source(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """One tensor, and how it was made.
+
+    A `static` node is made of parameters and constants alone; any other carries signal. `module` is the
+    name of the innermost module that was running, and `call` the name of the torch function.
+    """
+
+    id: int
+    op: Op
+    inputs: tuple[int, ...]
+    shape: Shape
+    static: bool
+    module: str = ""
+    call: str = ""
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    """`aliases` are the further names of a tied parameter. `hidden` ones live inside TorchScript."""
+
+    shape: Shape
+    trainable: bool
+    protected: bool = False
+    hidden: bool = False
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in execution order, with `nodes[i].id == i`.
+
+    `outputs` are what the model returned, and `loss` what the loss function made of that.
+    """
+
+    nodes: list[Node]
+    outputs: tuple[int, ...]
+    parameters: Mapping[str, ParameterInfo]
+    loss: int | None = None
+
+    def __getitem__(self, node: int) -> Node:
+        return self.nodes[node]
+
+    def __iter__(self) -> Iterator[Node]:
+        """The nodes that matter, without the steps that a `Pointwise` or a `Norm` has absorbed."""
+        return (self.nodes[node] for node in self._consumers)
+
+    def inputs(self, node: Node) -> list[Node]:
+        return [self.nodes[source] for source in node.inputs]
+
+    def signals(self, node: Node) -> list[Node]:
+        """The inputs that carry signal."""
+        return [source for source in self.inputs(node) if not source.static]
+
+    def parameters_behind(self, node: Node) -> list[str]:
+        """The parameters of which a static node is made."""
+        behind, waiting = {node}, [node]
+        while waiting:
+            fresh = set(self.inputs(waiting.pop())) - behind
+            behind |= fresh
+            waiting.extend(fresh)
+        return sorted({found.op.name for found in behind if isinstance(found.op, Parameter)})
+
+    def consumers(self, node: Node) -> list[Node]:
+        return self._consumers.get(node.id, [])
+
+    @cached_property
+    def _consumers(self) -> dict[int, list[Node]]:
+        live = {*self.outputs, self.loss}
+        for node in reversed(self.nodes):
+            if node.id in live or isinstance(node.op, Product | Convolution | Lookup | Recurrent | Loss):
+                live.update((node.id, *node.inputs))
+        consumers: dict[int, list[Node]] = {}
+        for node in self.nodes:
+            if node.id in live:
+                consumers[node.id] = []
+                for source in dict.fromkeys(node.inputs):
+                    consumers[source].append(node)
+        return consumers

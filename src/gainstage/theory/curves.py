@@ -1,0 +1,147 @@
+"""Elementwise functions known only by their values, and what initialisation needs to know of them."""
+
+import math
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from gainstage.theory.activations import ACTIVATIONS
+from gainstage.theory.quadrature import Array, Function, moments
+
+# Steps of half a percent from 1e-4 to 1e6, so that a function is resolved at whatever scale it is used.
+_POSITIVE = np.concatenate([1e-4 * np.sinh(np.arange(1, 4744) * 0.005), np.logspace(7, 38, 32)])
+GRID: Array = np.concatenate([-_POSITIVE[::-1], [0.0], _POSITIVE])
+
+_WORKING_RANGE = np.linspace(-8, 8, 65)
+_KNOWN: dict[str, Function] = {
+    **ACTIVATIONS,
+    "squared_relu": lambda z: np.maximum(z, 0) ** 2,
+    "abs": np.abs,
+    "exp": np.exp,
+}
+
+
+class Curve:
+    """A function tabulated on `GRID`. Curves compare by identity, so equal layers share their results.
+
+    >>> silu = Curve(GRID * (1 + np.tanh(GRID / 2)) / 2)
+    >>> silu.name, silu.rectifies, round(silu.gain, 3)
+    ('silu', True, 1.677)
+    """
+
+    def __init__(self, values: Array) -> None:
+        self.values = values
+        self.moments = lru_cache(maxsize=1024)(self._moments)
+        self.after = lru_cache(maxsize=64)(self._after)
+
+    def __call__(self, z: Array) -> Array:
+        return np.interp(z, GRID, self.values)
+
+    def __repr__(self) -> str:
+        return f"Curve({self.name})"
+
+    def at(self, z: float) -> float:
+        return float(np.interp(z, GRID, self.values))
+
+    def _after(self, inner: "Curve") -> "Curve":
+        return Curve(self(inner.values))
+
+    def _moments(self, mean: float, variance: float) -> tuple[float, float]:
+        """E[f(z)] and E[f(z)²] for z ~ N(mean, variance)."""
+        if self.slope is not None:
+            centre = self.at(0) + self.slope * mean
+            return centre, centre * centre + self.slope**2 * variance
+        return moments(self, variance, mean)
+
+    @cached_property
+    def gain(self) -> float:
+        """1/√E[f(z)²] for z ~ N(0, 1), or 1 where there is no such number."""
+        square = self.moments(0.0, 1.0)[1]
+        return 1 / math.sqrt(square) if 0 < square < math.inf else 1.0
+
+    @cached_property
+    def slope(self) -> float | None:
+        """a, if the function is a·z + b wherever a healthy signal goes. A far clamp does not count."""
+        return _slope_if_straight(self(_WORKING_RANGE * 0.7) - self.at(0), _WORKING_RANGE * 0.7)
+
+    @cached_property
+    def odd_slope(self) -> float | None:
+        """a, if f(z) − f(−z) = a·z: 1 for ReLU, GELU and SiLU."""
+        z = _WORKING_RANGE / 2
+        return _slope_if_straight(self(z) - self(-z), z) or None
+
+    @cached_property
+    def negative_slope(self) -> float | None:
+        """The ratio of the slopes left and right of zero, for a function made of those two lines."""
+        z = np.abs(_WORKING_RANGE)
+        left, right = _slope_if_straight(self(-z), -z), _slope_if_straight(self(z), z)
+        return left / right if left is not None and right else None
+
+    @cached_property
+    def rectifies(self) -> bool:
+        """Of the ReLU family: it passes positive values on, and holds negative ones back."""
+        rise = self.at(4) - self.at(2)
+        return not self.periodic and rise > 0.4 * abs(self.at(2)) and abs(self.at(-5)) < 0.9 * self.at(5)
+
+    @cached_property
+    def bounded(self) -> bool:
+        """Flat on both sides, like tanh, or at least confined, like the sine."""
+        with np.errstate(invalid="ignore"):
+            reach = [np.ptp(self(_WORKING_RANGE * scale)) for scale in (1, 20)]
+        return bool(reach[1] < 1.3 * reach[0]) and not self.rectifies
+
+    @cached_property
+    def periodic(self) -> bool:
+        return self.frequency is not None
+
+    @cached_property
+    def frequency(self) -> float | None:
+        """ω, for a wave such as sin(ω·z)."""
+        z, values = _POSITIVE[:3200], self.values[len(_POSITIVE) + 1 :][:3200]
+        with np.errstate(invalid="ignore"):
+            turns = np.flatnonzero(np.diff(values)[1:] * np.diff(values)[:-1] < 0)[:6] + 1
+        if len(turns) < 6 or np.ptp(gaps := np.diff(z[turns])) > 0.2 * gaps.mean():
+            return None
+        return float(math.pi / gaps.mean()) if np.ptp(values[turns]) > 1e-3 else None
+
+    @cached_property
+    def name(self) -> str:
+        """The usual name of the function, or of a multiple of it."""
+        if self.slope is not None:
+            return "linear"
+        if self.periodic:
+            return "sin"
+        if (leak := self.negative_slope) is not None and -1 < leak < 1:
+            return "leaky_relu" if leak else "relu"
+        values = self(_WORKING_RANGE)
+        with np.errstate(all="ignore"):
+            errors = {name: _misfit(values, known(_WORKING_RANGE)) for name, known in _KNOWN.items()}
+        best = min(errors, key=errors.__getitem__)
+        return best if errors[best] < 4e-3 else "custom"
+
+
+def _misfit(values: Array, known: Array) -> float:
+    multiple = values @ known / (known @ known)
+    return float(np.nan_to_num(np.abs(values - multiple * known).max() / np.abs(values).max(), nan=math.inf))
+
+
+def _slope_if_straight(values: Array, z: Array) -> float | None:
+    with np.errstate(all="ignore"):
+        slope = values[-1] / z[-1]
+        straight = np.abs(values - slope * z).max() <= 1e-4 * np.abs(values).max() < math.inf
+    return float(slope) if straight else None
+
+
+@lru_cache(maxsize=256)
+def linear(slope: float) -> Curve:
+    return Curve(GRID * slope)
+
+
+@lru_cache(maxsize=256)
+def leaky(slope: float) -> Curve:
+    return Curve(np.where(GRID > 0, GRID, GRID * slope))
+
+
+SIGMOID = Curve(ACTIVATIONS["sigmoid"](GRID))
+TANH = Curve(np.tanh(GRID))
+RECIPROCAL = Curve(1 / np.where(GRID == 0, np.finfo(np.float32).tiny, GRID))

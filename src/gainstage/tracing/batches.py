@@ -1,0 +1,139 @@
+"""From what the user passed as `inputs` to the arguments of one call."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, Dataset
+
+from gainstage.errors import GainstageError
+from gainstage.tracing.calls import tensors_in
+from gainstage.tracing.preserve import preserved_randomness
+from gainstage.tracing.torch_internals import map_tensors, runnable
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    target: Any = None
+
+    def named_tensors(self, model: nn.Module) -> list[tuple[str, Tensor]]:
+        """Each input tensor, under the name of the argument that holds it."""
+        names = chain(Signature(model).positional, (f"input {n}" for n in range(len(self.args))))
+        arguments = chain(zip(names, self.args, strict=False), self.kwargs.items())
+        return [(name, tensor) for name, value in arguments for tensor in tensors_in(value)]
+
+    def copied(self, device: torch.device | None = None) -> "Batch":
+        """Models write to their inputs, so each run gets its own. Only tensors on the CPU are moved."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            moved = tensor.detach().to(device if tensor.is_cpu else None, copy=True)
+            return moved.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+        def each(value: Any) -> Any:
+            if isinstance(value, PackedSequence):
+                return PackedSequence(copy(value.data), *value[1:])
+            return map_tensors(copy, value)
+
+        kwargs = {name: each(value) for name, value in self.kwargs.items()}
+        return Batch(tuple(map(each, self.args)), kwargs, each(self.target))
+
+
+class Signature:
+    """What a model's `forward` takes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        forward = runnable(model).forward
+        scripted = isinstance(runnable(model), torch.jit.ScriptModule)
+        found = list(inspect.signature((lambda x, *more: x) if scripted else forward).parameters.values())
+        positional = [p for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.positional = [p.name for p in positional]
+        self.required = sum(p.default is p.empty for p in positional)
+        self._keywords = {p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        self._any_keyword = any(p.kind == p.VAR_KEYWORD for p in found)
+        self.any_count = any(p.kind == p.VAR_POSITIONAL for p in found)
+
+    def accepts(self, keyword: Any) -> bool:
+        return isinstance(keyword, str) and (self._any_keyword or keyword in self._keywords)
+
+
+def as_batch(model: nn.Module, inputs: Any, target: Any = None) -> Batch:
+    """Reads a tensor, a tuple, a mapping or a `DataLoader`, and refuses what no model could run on."""
+    if not isinstance(model, nn.Module):
+        built = isinstance(model, type) and issubclass(model, nn.Module)
+        advice = "Build it first: pass Net(), not Net." if built else "Pass the model first, then the batch."
+        raise GainstageError(f"The model must be a torch.nn.Module, not {type(model).__name__}. {advice}")
+    for argument, value in (("inputs", inputs), ("target", target)):
+        if isinstance(value, np.ndarray):
+            raise GainstageError(
+                f"`{argument}` is a NumPy array. Pass torch.as_tensor({argument}), with .float() if it holds floats."
+            )
+    if isinstance(inputs, Dataset):
+        raise GainstageError("`inputs` is a Dataset. Pass DataLoader(dataset, batch_size=32), or one batch.")
+
+    signature = Signature(model)
+    if isinstance(inputs, DataLoader):
+        batch = _split(_first_batch(model, inputs), signature)
+    else:
+        batch = _arguments(inputs, signature)
+    batch = batch if target is None else replace(batch, target=target)
+
+    tensors = [tensor for _, tensor in batch.named_tensors(model)]
+    if not tensors and all(isinstance(value, str | bytes | int | float | None) for value in batch.args):
+        raise GainstageError(
+            f"`inputs` holds no tensor: it is of type {type(inputs).__name__}. Pass one batch as a tensor, a tuple "
+            "of positional arguments, a dict of keyword arguments, or a DataLoader."
+        )
+    if tensors and not any(tensor.numel() for tensor in tensors):
+        raise GainstageError(f"The batch is empty: its shape is {list(tensors[0].shape)}. Pass some samples.")
+    return batch
+
+
+def _arguments(inputs: Any, signature: Signature) -> Batch:
+    if isinstance(inputs, Mapping):
+        whole = signature.required == 1 and not any(map(signature.accepts, inputs))
+        return Batch((inputs,)) if whole else Batch((), dict(inputs))
+    spread = isinstance(inputs, tuple) or (isinstance(inputs, list) and signature.required > 1)
+    return Batch(tuple(inputs)) if spread and not isinstance(inputs, PackedSequence) else Batch((inputs,))
+
+
+def _first_batch(model: nn.Module, loader: DataLoader[Any]) -> Any:
+    # A shuffling loader draws from a generator, and the user's first epoch must not notice.
+    sources = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    generators = [found for source in sources if (found := getattr(source, "generator", None)) is not None]
+    states = [generator.get_state() for generator in generators]
+    try:
+        with preserved_randomness(model):
+            return next(iter(loader))
+    except StopIteration:
+        raise GainstageError("The DataLoader yields no batch. Check its dataset and `drop_last`.") from None
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def _split(item: Any, signature: Signature) -> Batch:
+    """A loader's batch as what `forward` takes and what is left over, which is the target."""
+    if isinstance(item, Mapping):
+        taken = {key: value for key, value in item.items() if signature.accepts(key)}
+        rest = [value for key, value in item.items() if key not in taken and isinstance(value, Tensor)]
+        if taken:
+            return Batch((), taken, _one_or_many(rest))
+        return Batch((item,))
+    if not isinstance(item, tuple | list) or isinstance(item, PackedSequence):
+        return Batch((item,))
+    room = len(item) if signature.any_count else len(signature.positional)
+    count = max(signature.required, min(len(item) - 1, room), 1)
+    inputs = _arguments(item[0], signature) if count == 1 and isinstance(item[0], Mapping) else None
+    return replace(inputs or Batch(tuple(item[:count])), target=_one_or_many(item[count:]))
+
+
+def _one_or_many(values: Any) -> Any:
+    return None if not values else values[0] if len(values) == 1 else tuple(values)

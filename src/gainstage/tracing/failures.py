@@ -1,0 +1,63 @@
+"""Turns an exception from the user's model or loss into a message that says what to type."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gainstage.errors import GainstageError
+from gainstage.tracing.batches import Batch
+from gainstage.tracing.calls import tensors_in
+
+
+def _sketch(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _sketch_all(value: Any) -> str:
+    return ", ".join(map(_sketch, list(tensors_in(value))[:4])) or type(value).__name__
+
+
+def _quote(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:400]}"
+
+
+def model_failure(error: Exception, model: nn.Module, batch: Batch, where: str) -> GainstageError:
+    module = model.get_submodule(where)
+    named = batch.named_tensors(model)
+    given = ", ".join(f"{name}={_sketch(tensor)}" for name, tensor in named[:6])
+    place = f" in '{where}', {type(module).__name__}({module.extra_repr()})" if where else ""
+    advice = _advice(error, module, batch, named[0][1] if named else None)
+    return GainstageError(f"The model failed on this batch ({given}){place}. {_quote(error)}\n{advice}")
+
+
+def _advice(error: Exception, module: nn.Module, batch: Batch, first: Tensor | None) -> str:
+    weight = next(module.parameters(recurse=False), None)
+    if isinstance(error, TypeError) and "argument" in str(error) and "forward" in str(error):
+        return (
+            "Pass `inputs` as a tuple of forward's positional arguments or a dict of its keywords, "
+            "and the labels apart, as `target`."
+        )
+    if first is not None and weight is not None:
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            return f"An embedding takes integers from 0 to {module.num_embeddings - 1}: pass such inputs, as .long()."
+        if first.dtype != weight.dtype and "type" in str(error):
+            return f"The layer's weights are {weight.dtype}: pass inputs.to({weight.dtype})."
+        if "more than 1 value" in str(error):
+            return "Batch normalisation needs several samples: pass a batch of 2 or more."
+        if width := getattr(module, "in_features", None):
+            return f"That layer takes {width} features on its last axis, as in torch.randn(32, {width})."
+        if channels := getattr(module, "in_channels", None):
+            return f"That layer takes a shape of [batch, {channels}, ...], with the channels second."
+    return "Pass a batch on which model(inputs) runs."
+
+
+def loss_failure(error: Exception, output: Any, target: Any) -> GainstageError:
+    if target is None:
+        advice = "Pass the labels too: (model, inputs, target, loss=...)."
+    elif not isinstance(output, torch.Tensor):
+        advice = "Pick the tensor out: loss=lambda output, target: criterion(output[0], target)."
+    else:
+        advice = "Pass a loss for which loss(model(inputs), target) runs; class labels must be .long()."
+    seen = f"the output ({_sketch_all(output)}) and the target ({_sketch_all(target)})"
+    return GainstageError(f"The loss failed on {seen}. {_quote(error)}\n{advice}")

@@ -1,0 +1,97 @@
+"""Recognises a norm written by hand: a product whose size does not depend on the size of its input."""
+
+from dataclasses import dataclass, field
+from statistics import NormalDist
+
+import numpy as np
+
+from gainstage.graph import Add, Choose, Gather, Move, Multiply, Node, Norm, Pointwise, Reduce
+from gainstage.theory.quadrature import Array
+from gainstage.tracing.builder import Builder
+
+_SAMPLE = np.array([NormalDist().inv_cdf((rank + 0.5) / 64) for rank in range(64)])
+_SAMPLE /= _SAMPLE.std()
+_LONGEST_FORMULA = 10
+
+
+class _NotAStatistic(Exception):
+    pass
+
+
+def as_norm(graph: Builder, signal: Node, factor: Node) -> Node | None:
+    """The `Norm` that `signal · factor` amounts to, if it does."""
+    if not isinstance(factor.op, Pointwise | Move | Gather):
+        return None
+    if isinstance(signal.op, Multiply):
+        # gain · (x − mean) / std applies the gain first.
+        gain, inner = sorted((graph.nodes[source] for source in signal.inputs), key=lambda n: not n.static)
+        if gain.static and not inner.static and (norm := as_norm(graph, inner, factor)):
+            return graph.add(Multiply(), (norm, gain), signal.shape)
+
+    source = _uncentred(graph, signal)
+    root = graph.origin(source)[0]
+    try:
+        small, large = (_Trial(graph, root, _SAMPLE * scale) for scale in (4.0, 32.0))
+        sizes = [trial.rms(signal, factor) for trial in (small, large)]
+    except _NotAStatistic:
+        return None
+    if not small.axes or not abs(sizes[0] - sizes[1]) < 0.05 * sizes[1]:
+        return None
+    return graph.add(Norm(small.axes, source is not signal, sizes[1]), (source,), signal.shape)
+
+
+def _uncentred(graph: Builder, node: Node) -> Node:
+    """x, if the node is x − mean(x)."""
+    if node.op != Add((1.0, -1.0)):
+        return node
+    whole, subtracted = (graph.nodes[source] for source in node.inputs)
+    subtracted = graph.unmoved(subtracted)
+    return whole if isinstance(subtracted.op, Reduce) and subtracted.inputs == (whole.id,) else node
+
+
+@dataclass
+class _Trial:
+    """Evaluates a small formula of `root` on a sample of its values."""
+
+    graph: Builder
+    root: Node
+    sample: Array
+    axes: tuple[int, ...] = field(default=())
+
+    def rms(self, signal: Node, factor: Node) -> float:
+        with np.errstate(all="ignore"):
+            statistic = self._value(factor, _LONGEST_FORMULA)
+            if statistic.size > 1:
+                raise _NotAStatistic
+            return float(np.sqrt(np.mean((self._value(signal, _LONGEST_FORMULA) * statistic) ** 2)))
+
+    def _value(self, node: Node, allowance: int) -> Array:
+        if node is self.root:
+            return self.sample
+        known = isinstance(node.op, Pointwise | Reduce | Move | Gather | Choose | Add | Multiply)
+        if not known or not allowance or node.id < self.root.id:
+            raise _NotAStatistic
+        values = [self._value(self.graph.nodes[source], allowance - 1) for source in node.inputs]
+        match node.op:
+            case Pointwise(curve):
+                return curve(values[0])
+            case Add((left, right)):
+                return left * values[0] + right * values[1]
+            case Multiply():
+                return values[0] * values[1]
+            case Reduce() as reduce:
+                self.axes = reduce.axes
+                return np.array([_statistic(reduce, values[0])])
+        return values[0]
+
+
+def _statistic(reduce: Reduce, values: Array) -> float:
+    statistics = {
+        "mean": values.mean(),
+        "sum": values.mean() * reduce.count,
+        "variance": values.var(),
+        "std": values.std(),
+        "length": np.sqrt(np.mean(values**2) * reduce.count),
+        "max": values.max(),
+    }
+    return float(statistics[reduce.statistic])

@@ -1,0 +1,80 @@
+"""Runs a model without leaving a trace on it."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from gainstage.tracing.torch_internals import buffer_slots, has_values, local_part, untraced
+
+
+class Snapshot:
+    """A model's attributes and buffers, and those of its parameters that a run writes to."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+        self._attributes += [(slots, dict(slots)) for slots in map(buffer_slots, model.modules()) if slots]
+        self._values: list[tuple[Tensor, Tensor, Tensor]] = []
+        # Few models write to their parameters, and copying them all would double the memory.
+        self._unsaved: dict[int, list[Tensor]] = {}
+        for parameter in filter(_is_real, model.parameters()):
+            self._unsaved.setdefault(_storage(parameter), []).append(parameter)
+        for buffer in filter(_is_real, model.buffers()):
+            self._save(buffer)
+
+    def before_write(self, tensor: Tensor) -> None:
+        if _is_real(tensor):
+            for parameter in self._unsaved.pop(_storage(tensor), ()):
+                self._save(parameter)
+
+    def _save(self, tensor: Tensor) -> None:
+        self._values.append((tensor, tensor.data, tensor.data.clone()))
+
+    def restore(self) -> None:
+        for current, saved in self._attributes:
+            current.clear()
+            current.update(saved)
+        # Writing through `.data` leaves the version counter, and so a pending backward pass, valid.
+        for tensor, memory, values in self._values:
+            if not torch.equal(memory, values):
+                memory.copy_(values)
+            tensor.data = memory
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and has_values(tensor) and tensor.layout == torch.strided
+
+
+def _storage(tensor: Tensor) -> int:
+    with untraced():
+        return local_part(tensor).untyped_storage().data_ptr()
+
+
+@contextmanager
+def preserved_randomness(model: nn.Module) -> Iterator[None]:
+    """Restores the global generators of Python, NumPy, torch and the model's devices."""
+    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[Snapshot]:
+    """Whatever runs inside, the model's buffers, modes and attributes and all random state end as they began."""
+    with torch.inference_mode(False), preserved_randomness(model):
+        snapshot = Snapshot(model)
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()

@@ -1,0 +1,178 @@
+"""Watches a model run, and builds its graph."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gainstage.graph import Choose, Gather, Node, Opaque, Source
+from gainstage.tracing.builder import Builder
+from gainstage.tracing.calls import Call, operator_name, tensors_in
+from gainstage.tracing.operators import rule_for
+from gainstage.tracing.preserve import Snapshot
+from gainstage.tracing.torch_internals import base_of, opened, untraced
+
+_OPENED = {F.multi_head_attention_forward: opened(F.multi_head_attention_forward)}
+_RANDOM = frozenset(["bernoulli", "rand", "rand_like", "uniform"])
+# These take a tensor's shape or type, and none of its values.
+_FRESH = frozenset(
+    [f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "tensor")]
+    + [f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")]
+    + ["new", "grad", "base", "bernoulli", "uniform", "normal", "zero", "fill", "exponential", "histc"]
+)
+_OWN_FOLDERS = tuple(str(path) for path in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+
+
+class Observer(Protocol):
+    """Sees the real tensors of a run. Its own calls into torch are not traced."""
+
+    def operation(self, call: Call, node: Node, tensor: Tensor) -> None:
+        """`call` has just made `tensor`, for which `node` stands."""
+
+    def module(self, name: str, module: nn.Module, output: Any, node: Node | None) -> None:
+        """`module` has just returned. `node` stands for the first tensor of its output."""
+
+
+@cache
+def _describe(function: Callable[..., Any]) -> tuple[str, bool]:
+    """An operator's name, and whether it writes to its first argument."""
+    spelling = getattr(function, "__name__", "").partition(".")[0]
+    name = operator_name(function)
+    augmented = spelling.startswith("__i") and name in ("add", "sub", "mul", "div", "pow")
+    in_place = spelling.endswith("_") and not spelling.endswith("__") and name != "requires_grad"
+    return name, augmented or in_place or name in ("setitem", "set")
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, snapshot: Snapshot, observer: Observer | None) -> None:
+        super().__init__()
+        self.builder = Builder(model)
+        self.running = [""]
+        self._model = model
+        self._snapshot = snapshot
+        self._observer = observer
+        self._entry: FrameType | None = None
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._entry = sys._getframe()
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            self._entry = None
+
+    @contextmanager
+    def following_modules(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in self._model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
+                    )
+                    hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
+            yield
+
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
+        self.running.append(name)
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        # Modules whose exception the model caught are still on the stack.
+        while len(self.running) > 1 and self.running.pop() != name:
+            pass
+        if self._observer:
+            with untraced():
+                self._observer.module(
+                    name, module, output, self.builder.tracked(next(tensors_in(output), None))
+                )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _OPENED:
+            with self:
+                return _OPENED[func](*args, **kwargs)
+        name, writes = _describe(func)
+        if writes or kwargs.get("inplace"):
+            self._before_write(args[0] if args else None)
+        elif kwargs.get("max_norm"):
+            self._before_write(args[1])
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor | tuple | list) or name == "setitem":
+            with untraced():
+                self._record(Call(func, name, args, kwargs, args[0] if name == "setitem" else result), writes)
+        return result
+
+    def _before_write(self, written: Any) -> None:
+        for tensor in tensors_in(written):
+            self._snapshot.before_write(tensor)
+            # The write may give a constant a history, which would then pass for the work of hidden code.
+            if self.builder.tracked(tensor) is None:
+                self.builder.forget(tensor, random=bool(self.builder.random.get(tensor)))
+
+    def _record(self, call: Call, writes: bool) -> None:
+        results = list(tensors_in(call.result))
+        if not results:
+            return
+        graph = self.builder
+        graph.module, graph.call, graph.source = self.running[-1], call.name, self._source()
+        graph.written = results[0] if writes else None
+        operands = list(tensors_in((call.args, list(call.kwargs.values()))))
+        sources = [node for operand in operands if (node := graph.tracked(operand))]
+        nodes = self._lower(call, sources, results) if sources and call.name not in _FRESH else []
+        random = not nodes and (call.name in _RANDOM or any(map(graph.random.get, operands)))
+        for position, tensor in enumerate(results):
+            node = nodes[position] if position < len(nodes) else None
+            if node is None or not (_carries_values(tensor) or tensor.dtype == torch.bool):
+                if not isinstance(tensor, nn.Parameter):
+                    graph.forget(tensor, random=random)
+                continue
+            if writes and isinstance(tensor, nn.Parameter):
+                continue
+            graph.bound[tensor] = node
+            if writes:
+                self._write_through(tensor, node, call)
+            if self._observer:
+                self._observer.operation(call, node, tensor)
+
+    def _lower(self, call: Call, sources: list[Node], results: list[Tensor]) -> list[Node]:
+        rule = rule_for(call.name)
+        lowered = rule(self.builder, call) if rule else None
+        if lowered is not None:
+            return [lowered] if isinstance(lowered, Node) else list(lowered)
+        if not _carries_values(results[0]):
+            return []
+        return [self.builder.add(Opaque(call.name), sources, tuple(tensor.shape)) for tensor in results]
+
+    def _write_through(self, view: Tensor, node: Node, call: Call) -> None:
+        """Writing to a view changes the tensor that it is a view of."""
+        graph, base = self.builder, base_of(view)
+        if base is None or isinstance(base, nn.Parameter):
+            return
+        before, shape = graph.bound.get(base), tuple(base.shape)
+        if before or call.name in ("copy", "setitem", "add"):
+            written = graph.add(Gather(frozenset()), (node,), shape)
+            graph.bound[base] = graph.add(Choose(), (before, written), shape) if before else written
+
+    def _source(self) -> Source | None:
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame is not self._entry:
+            if not _is_library(frame.f_code.co_filename):
+                return Source(frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return None
+
+
+@cache
+def _is_library(file: str) -> bool:
+    return any(Path(file).is_relative_to(folder) for folder in _OWN_FOLDERS)
+
+
+def _carries_values(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -1,0 +1,127 @@
+"""One traced run of a model and its loss."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from gainstage.errors import GainstageError
+from gainstage.graph import Graph, Input, ParameterInfo
+from gainstage.tracing.batches import Batch
+from gainstage.tracing.calls import tensors_in
+from gainstage.tracing.failures import loss_failure, model_failure
+from gainstage.tracing.preserve import preserved
+from gainstage.tracing.recorder import Observer, Recorder
+from gainstage.tracing.torch_internals import eager, runnable, shapes_only
+
+LossFunction: TypeAlias = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """`batch` is the copy that the model saw. `loss` is the loss function's value, or the model's own."""
+
+    graph: Graph
+    batch: Batch
+    output: Any
+    loss: Tensor | None
+
+
+@contextmanager
+def traced_run(
+    model: nn.Module,
+    batch: Batch,
+    loss: LossFunction | None = None,
+    *,
+    observer: Observer | None = None,
+    prepare: Callable[[Batch], object] | None = None,
+) -> Iterator[Run]:
+    """Runs the model once, with gradients on, in the modes that it is in.
+
+    The block may differentiate the run. When it ends, the model is as it was: see `preserved`.
+    `prepare` is called first, with the run's own copy of the batch, and what it changes is undone too.
+    """
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
+        raise GainstageError(
+            f"`loss` must be a function of (output, target), not {loss!r}. "
+            "Pass loss=torch.nn.functional.cross_entropy, or an instance such as nn.MSELoss()."
+        )
+    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    with ExitStack() as stack:
+        snapshot = stack.enter_context(preserved(model))
+        if isinstance(loss, nn.Module):
+            stack.enter_context(preserved(loss))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(eager())
+        batch = batch.copied(next(iter(devices)) if len(devices) == 1 else None)
+        if prepare:
+            prepare(batch)
+        # Autocast keeps its casts until its block ends, and they would outlive the weights they copy.
+        stack.callback(torch.clear_autocast_cache)
+        if any(device.type == "meta" for device in devices):
+            stack.enter_context(shapes_only())
+        yield _record(model, batch, loss, Recorder(model, snapshot, observer))
+
+
+def _record(model: nn.Module, batch: Batch, loss: LossFunction | None, recorder: Recorder) -> Run:
+    builder = recorder.builder
+    for name, tensor in batch.named_tensors(model):
+        if tensor.is_floating_point():
+            builder.bound[tensor] = builder.add(Input(name), (), tuple(tensor.shape), signal=True)
+    try:
+        with recorder.following_modules():
+            output = recorder.run(runnable(model), *batch.args, **batch.kwargs)
+    except Exception as error:
+        raise model_failure(error, model, batch, recorder.running[-1]) from error
+
+    value = _own_loss(output)
+    returned = [builder.tracked(tensor) for tensor in _returned_tensors(output) if tensor is not value]
+    if loss is not None:
+        try:
+            value = recorder.run(loss, output, batch.target)
+        except Exception as error:
+            raise loss_failure(error, output, batch.target) from error
+        if not isinstance(value, Tensor):
+            raise GainstageError(
+                f"The loss returned {type(value).__name__}. Return the tensor, without .item()."
+            )
+    loss_node = builder.tracked(value)
+    outputs = tuple(dict.fromkeys(node.id for node in returned if node))
+    return Run(
+        Graph(builder.finish(), outputs, _parameters(model), loss_node.id if loss_node else None),
+        batch,
+        output,
+        value,
+    )
+
+
+def _own_loss(output: Any) -> Tensor | None:
+    found = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return found if isinstance(found, Tensor) else None
+
+
+def _returned_tensors(output: Any) -> list[Tensor]:
+    """The tensors of an output, which may be a plain object such as a distribution."""
+    return list(tensors_in(output)) or list(tensors_in(getattr(output, "__dict__", None)))
+
+
+def _parameters(model: nn.Module) -> dict[str, ParameterInfo]:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    scripted = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
+    hidden = {parameter for module in scripted for parameter in module.parameters(recurse=False)}
+    return {
+        name: ParameterInfo(
+            shape=() if nn.parameter.is_lazy(parameter) else tuple(parameter.shape),
+            trainable=parameter.requires_grad,
+            protected=bool(getattr(parameter, "_no_reinit", False)),
+            hidden=parameter in hidden,
+            aliases=tuple(aliases),
+        )
+        for parameter, (name, *aliases) in names.items()
+    }
