@@ -1,0 +1,96 @@
+"""Carry out a plan's fills on a model that may be wrapped, sharded or still on the meta device."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from gainstage.errors import GainstageError
+from gainstage.planning.fills import Fill
+from gainstage.sampling.names import bare_modules, join, match_parameters
+from gainstage.sampling.rebuilding import listed, rebuild
+from gainstage.sampling.shards import Shard
+from gainstage.sampling.torch_internals import adopt_new_shards, move_into, own_tensors, reshard
+from gainstage.sampling.writing import check, check_seed, write_checked
+
+
+def apply_fills(
+    model: nn.Module,
+    fills: Mapping[str, Fill],
+    *,
+    seed: int,
+    shapes: Mapping[str, tuple[int, ...]],
+    device: torch.device | str | int | None = None,
+) -> None:
+    """Write each named parameter, or raise before writing any. `shapes` are those seen when planning.
+
+    Tensors on the meta device get memory on `device`, and those of them with no fill get their values from
+    the model's own hooks. Tensors that already have memory stay where they are. No rank waits for another.
+    """
+    check_seed(seed)
+    place = None if device is None else _real_device(device)
+    reshard(model)
+    targets = _targets(model, fills, shapes)
+    with torch.no_grad():
+        _materialise(model, {id(parameter) for parameter, _, _ in targets}, place, int(seed))
+    with torch.inference_mode():
+        for parameter, fill, name in targets:
+            write_checked(parameter, fill, seed, name)
+
+
+def _real_device(device: torch.device | str | int) -> torch.device:
+    try:
+        place = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as failure:
+        raise GainstageError(f"device={device!r} cannot be used: {failure}. Try device='cpu'.") from failure
+    if place.type == "meta":
+        raise GainstageError("The meta device holds no values. Pass device='cpu' or device='cuda'.")
+    return place
+
+
+def _targets(
+    model: nn.Module, fills: Mapping[str, Fill], shapes: Mapping[str, tuple[int, ...]]
+) -> list[tuple[nn.Parameter, Fill, str]]:
+    """Each parameter to write, checked, with its fill and its bare name. Of tied names the first counts."""
+    matches = match_parameters(model, fills.keys() | shapes.keys())
+    if missing := [name for name in fills if name not in matches]:
+        raise GainstageError(
+            f"The plan names {listed(missing)}, which this model lacks. Nothing was written. "
+            "Apply a plan to the model that it was made for, or make a new one with gainstage.plan."
+        )
+    targets: dict[int, tuple[nn.Parameter, Fill, str]] = {}
+    for name, (bare, parameter) in matches.items():
+        if name not in fills:
+            continue
+        if not nn.parameter.is_lazy(parameter) and name in shapes and parameter.shape != tuple(shapes[name]):
+            raise GainstageError(
+                f"{name} has the shape {tuple(parameter.shape)}, but had {tuple(shapes[name])} when planned. "
+                "Nothing was written. Make a new plan with gainstage.plan."
+            )
+        check(parameter, fills[name], name)
+        targets.setdefault(id(parameter), (parameter, fills[name], bare))
+    return list(targets.values())
+
+
+def _materialise(model: nn.Module, planned: set[int], device: torch.device | None, seed: int) -> None:
+    modules = {bare: module for bare, _, module in bare_modules(model)}
+    meta: dict[int, tuple[str, torch.Tensor]] = {}
+    for path, module in modules.items():
+        for name, tensor in own_tensors(module).items():
+            if tensor.is_meta:
+                meta.setdefault(id(tensor), (join(path, name), tensor))
+    if not meta:
+        return
+    if device is None:
+        raise GainstageError(
+            f"{listed([name for name, _ in meta.values()], 3)}: on the meta device, with no memory to write "
+            "to. Say where the model should live, with device='cpu' or device='cuda'."
+        )
+    # The model is touched only once all memory is in hand and every hook has done its work.
+    memory = {key: torch.empty_like(tensor, device=device) for key, (_, tensor) in meta.items()}
+    orphans = {name: tensor for key, (name, tensor) in meta.items() if key not in planned and tensor.numel()}
+    for tensor, value in rebuild(modules, orphans, seed):
+        Shard.of(memory[id(tensor)]).copy_from(value)
+    for key, (_, tensor) in meta.items():
+        move_into(tensor, memory[key])
+    adopt_new_shards(model)

@@ -1,0 +1,161 @@
+"""The stream as one fused pass on the CPU.
+
+No step is left to the compiler's choice or to a maths library, so every processor gives the same bits.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from gainstage.sampling import stream
+from gainstage.sampling.vectors import F16, F32, I8, I16, I32, I64, Vector, compile_module, host
+
+# Two tiles at a time hide each other's latency.
+_TILES = 2
+_BLOCK = _TILES * stream.TILE
+_COUNTERS = _TILES * stream.LANES
+
+_LOW_HALF = 0xFFFFFFFF
+_ROOT_HALF_BITS = 0x3F3504F3
+# −log₂(1 + f) / f for 1 + f between √½ and √2, highest power first: a minimax fit, good to 2e-7.
+_LOG = (0.14581339, -0.23404862, 0.24887887, -0.28709814, 0.36023945, -0.48092327, 0.7213528, -1.4426949)
+
+# The address, then the fields of `stream.Rows`, the key and the scale.
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_uint64] * 5, ctypes.c_float)
+
+
+@cache
+def dtypes() -> tuple[torch.dtype, ...]:
+    """What the kernel can write here. An x86 without F16C has no instruction that rounds to float16."""
+    return (torch.float32, torch.bfloat16) + (() if "-f16c" in host()[1] else (torch.float16,))
+
+
+def launch(values: torch.Tensor, rows: stream.Rows, key: int, mass: float | None, scale: float) -> None:
+    """Write the stream's `rows` into the contiguous `values`. Other threads run meanwhile."""
+    _host_kernel(values.dtype, mass)(values.data_ptr(), *rows, key, scale)
+
+
+@cache
+def _host_kernel(dtype: torch.dtype, mass: float | None) -> Any:
+    return compile_kernel(dtype, mass, *host())
+
+
+def compile_kernel(dtype: torch.dtype, mass: float | None, processor: str, features: str) -> Any:
+    """The kernel for one type, one distribution and one processor."""
+    module = ir.Module()
+    function = ir.Function(
+        module, ir.FunctionType(ir.VoidType(), [ir.PointerType(), *[I64] * 5, F32]), "draw"
+    )
+    _emit_rows(ir.IRBuilder(function.append_basic_block()), dtype, mass)
+    engine = compile_module(module, processor, features)
+    kernel: Any = _SIGNATURE(engine.get_function_address("draw"))
+    kernel.engine = engine
+    return kernel
+
+
+def _emit_rows(builder: Any, dtype: torch.dtype, mass: float | None) -> None:
+    address, start, length, height, step, key, scale = builder.function.args
+    element = ir.IntType(8 * dtype.itemsize)
+    spare = builder.alloca(I8, dtype.itemsize * _BLOCK)
+    spare.type = ir.PointerType()
+
+    def at(base: Any, index: Any) -> Any:
+        return builder.gep(base, [index], source_etype=element)
+
+    def pick(comparison: str, first: Any, second: Any) -> Any:
+        return builder.select(builder.icmp_signed(comparison, first, second), first, second)
+
+    keys, scales = _round_keys(builder, key), Vector.repeat(builder, scale, _BLOCK)
+    with _loop(builder, I64(0), height, 1) as row:
+        first = builder.add(start, builder.mul(row, step))
+        end = builder.add(first, length)
+        origin = at(address, builder.sub(builder.mul(row, length), first))
+        with _loop(builder, builder.and_(first, I64(-_BLOCK)), end, _BLOCK) as position:
+            low, high = pick(">", position, first), pick("<", builder.add(position, I64(_BLOCK)), end)
+            whole = builder.icmp_signed("==", builder.sub(high, low), I64(_BLOCK))
+            values = _round(_unit_values(_words(builder, position, keys), mass) * scales, dtype)
+            # A block that overhangs the row goes to spare memory, and its part is copied from there.
+            builder.store(values.value, builder.select(whole, at(origin, position), spare), align=1)
+            with builder.if_then(builder.not_(whole)), _loop(builder, low, high, 1) as index:
+                value = builder.load(at(spare, builder.sub(index, position)), typ=element, align=1)
+                builder.store(value, at(origin, index), align=1)
+    builder.ret_void()
+
+
+@contextmanager
+def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+    before = builder.block
+    test, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    index = builder.phi(I64)
+    index.add_incoming(start, before)
+    builder.cbranch(builder.icmp_signed("<", index, stop), body, after)
+    builder.position_at_end(body)
+    yield index
+    index.add_incoming(builder.add(index, I64(step)), builder.block)
+    builder.branch(test)
+    builder.position_at_end(after)
+
+
+def _round_keys(builder: Any, key: Any) -> list[list[Vector]]:
+    halves = list(zip((key, builder.lshr(key, I64(32))), stream.KEY_STEPS, strict=True))
+    return [
+        [Vector.repeat(builder, builder.add(half, I64(turn * step)), _COUNTERS) for half, step in halves]
+        for turn in range(stream.ROUNDS)
+    ]
+
+
+def _words(builder: Any, position: Any, keys: list[list[Vector]]) -> Vector:
+    """Philox's words for the block at `position`, in the order of their positions."""
+    lanes = Vector(builder, ir.VectorType(I64, _COUNTERS)(list(range(_COUNTERS))))
+    counter = Vector.repeat(builder, builder.lshr(position, I64(2)), _COUNTERS) + lanes
+    zero = Vector(builder, counter.value.type(None))
+    # Each word sits in the low half of a 64-bit lane, which is where the multiplier reads it.
+    words = [counter, counter >> 32, zero, zero]
+    for low_key, high_key in keys:
+        left = (words[0] & _LOW_HALF) * stream.MULTIPLIERS[0]
+        right = (words[2] & _LOW_HALF) * stream.MULTIPLIERS[1]
+        words = [(right >> 32) ^ words[1] ^ low_key, right, (left >> 32) ^ words[3] ^ high_key, left]
+    a, b, c, d = (word.convert("trunc", I32) for word in words)
+    order = [
+        word * _COUNTERS + tile * stream.LANES + lane
+        for tile in range(_TILES)
+        for word in range(4)
+        for lane in range(stream.LANES)
+    ]
+    return a.select(range(2 * _COUNTERS), b).select(order, c.select(range(2 * _COUNTERS), d))
+
+
+def _unit_values(words: Vector, mass: float | None) -> Vector:
+    odd = words | 1
+    x = odd.convert("sitofp", F32) * ((mass or 1.0) * 2.0**-31)
+    if mass is None:
+        return x
+    if mass < 1:
+        inside = (x * -1.0).call("fma", x, 1.0)
+    else:
+        # Float32 is too coarse near ±1 for the far tails, so 1 − |x| comes from the integer.
+        tail = (odd ^ 0x80000000).convert("sitofp", F32).call("fabs") * 2.0**-31
+        inside = (tail * -1.0).call("fma", tail, tail + tail)
+    return x * (_negative_log2(inside).call("sqrt") - stream.CENTRE).polynomial(stream.QUANTILE)
+
+
+def _negative_log2(y: Vector) -> Vector:
+    bits = y.convert("bitcast", I32) - _ROOT_HALF_BITS
+    fraction = ((bits & 0x7FFFFF) + _ROOT_HALF_BITS).convert("bitcast", F32) - 1.0
+    exponent = bits.apply("ashr", 23).convert("sitofp", F32)
+    return fraction.call("fma", fraction.polynomial(_LOG), exponent * -1.0)
+
+
+def _round(values: Vector, dtype: torch.dtype) -> Vector:
+    """To the nearest, ties to even."""
+    if dtype == torch.bfloat16:
+        bits = values.convert("bitcast", I32)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).convert("trunc", I16)
+    return values.convert("fptrunc", F16) if dtype == torch.float16 else values

@@ -1,0 +1,56 @@
+"""Names of modules and parameters, as they would be without wrappers for compiling or distributing."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import nn
+
+from gainstage.sampling.torch_internals import WRAPPERS, children, wrapper_types
+
+_WRAPPER_PARTS = frozenset(part for _, _, part in WRAPPERS)
+# These parts are wrappers' alone, while a model's own submodule may well be called "module".
+_PRIVATE_PARTS = frozenset(part for part in _WRAPPER_PARTS if part.startswith("_"))
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def bare_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
+    """The bare name, the name as it stands, and the module, for every path to each one. Parents come first."""
+    wrappers: Any = wrapper_types()
+    pending = [("", "", model)]
+    while pending:
+        bare, full, module = pending.pop()
+        inner = children(module)
+        if isinstance(module, wrappers):
+            pending += [(bare, join(full, part), inner[part]) for part in _WRAPPER_PARTS & inner.keys()]
+        else:
+            yield bare, full, module
+            pending += [(join(bare, name), join(full, name), inner[name]) for name in reversed(inner)]
+
+
+def match_parameters(model: nn.Module, names: Collection[str]) -> dict[str, tuple[str, nn.Parameter]]:
+    """The bare name and the parameter for each of `names` that is found, in the model's order.
+
+    The names may come from the model as it stands, or from when it was wrapped otherwise or not at all.
+    """
+    found = [
+        (join(bare, name), join(full, name), parameter)
+        for bare, full, module in bare_modules(model)
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    best = {full: (bare, parameter) for bare, full, parameter in found if full in names}
+    for depth in range(2):
+        if len(best) == len(names):
+            break
+        given = {_strip(name, depth): name for name in names}
+        matched = {given[bare]: (bare, parameter) for bare, _, parameter in found if bare in given}
+        best = max(best, matched, key=len)
+    return best
+
+
+def _strip(name: str, depth: int) -> str:
+    """Without private wrappers, and with `depth` 1 without a data-parallel one at the root."""
+    parts = [part for part in name.split(".") if part not in _PRIVATE_PARTS]
+    return ".".join(parts[depth:] if parts[0] in _WRAPPER_PARTS else parts)

@@ -1,0 +1,141 @@
+"""Values for the meta tensors that a plan leaves out, from the model's own hooks.
+
+The hooks run on a twin of the model, whose tensors are whole, on the CPU and poisoned beforehand. So they
+cannot harm the model, they give every rank the same values, and whatever they fail to write shows.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from gainstage.errors import GainstageError
+from gainstage.sampling.names import join
+from gainstage.sampling.stream import stream_key
+from gainstage.sampling.threads import single_threaded
+from gainstage.sampling.torch_internals import own_tensors, twin_of
+
+# A module's first hook of each kind runs, children before parents, as when the model is built.
+_HOOKS = (
+    ("reset_parameters", "_reset_parameters"),
+    ("initialize_weights", "init_weights"),
+    ("init_non_persistent_buffers",),
+)
+_BYTES_AT_ONCE = 1 << 30
+_WAY_OUT = (
+    "Nothing was written. Set each in a reset_parameters() method of its module, or give it real values "
+    "first, or build the model off the meta device."
+)
+
+
+def rebuild(
+    modules: Mapping[str, nn.Module], orphans: Mapping[str, torch.Tensor], seed: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each orphan with its whole value. After the last, raise if any was left unwritten.
+
+    Both mappings are by bare name, and `modules` has parents first.
+    """
+    unwritten = []
+    for names in _batches(modules, orphans):
+        values = _rehearse(modules, names, seed, poison=0)
+        # Whole numbers have no NaN, so they are poisoned twice over and must come out the same.
+        countable = not all(orphans[name].is_floating_point() for name in names)
+        again = _rehearse(modules, names, seed, poison=1) if countable else values
+        for name in names:
+            value, other = values.get(name), again.get(name)
+            if value is not None and other is not None and _is_written(value, other, orphans[name].shape):
+                yield orphans[name], value
+            else:
+                unwritten.append(name)
+    if unwritten:
+        raise GainstageError(f"Neither the plan nor a hook of the model sets {listed(unwritten)}. {_WAY_OUT}")
+
+
+def listed(names: list[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _is_written(value: torch.Tensor, other: torch.Tensor, shape: torch.Size) -> bool:
+    # NaN equals nothing, itself included.
+    return value.shape == shape and not value.is_meta and bool((value == other).all())
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _batches(modules: Mapping[str, nn.Module], orphans: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+    """A few modules' orphans at a time, so that no rank ever holds a large model whole."""
+    batch: list[str] = []
+    size = 0
+    for name in orphans:
+        if not batch or _owner(name) != _owner(batch[-1]):
+            if size > _BYTES_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+            owned = own_tensors(modules[_owner(name)]).values()
+            size += sum(tensor.numel() * tensor.itemsize for tensor in owned)
+        batch.append(name)
+    if batch:
+        yield batch
+
+
+def _rehearse(
+    modules: Mapping[str, nn.Module], names: list[str], seed: int, poison: int
+) -> dict[str, torch.Tensor]:
+    """Run the hooks of the named tensors' modules, and of all above them. Gives those modules' tensors."""
+    owners = set(map(_owner, names))
+    involved = {".".join(name.split(".")[:depth]) for name in names for depth in range(name.count(".") + 1)}
+    twins = _twins(modules, owners, poison)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"), single_threaded():
+        for path in filter(involved.__contains__, reversed(list(modules))):
+            torch.default_generator.manual_seed(stream_key(seed, path))
+            for hook in _hooks(twins[path]):
+                try:
+                    hook()
+                except Exception as failure:
+                    raise GainstageError(
+                        f"The plan leaves out {listed(names)}, and the hook of {path or 'the model'} that "
+                        f"might set them failed: {failure!r}. {_WAY_OUT}"
+                    ) from failure
+    return {join(path, name): value for path in owners for name, value in own_tensors(twins[path]).items()}
+
+
+def _twins(modules: Mapping[str, nn.Module], owners: set[str], poison: int) -> dict[str, nn.Module]:
+    """A copy of the model in which only the `owners` have memory: hooks write to the rest for free."""
+    stand_ins: dict[int, torch.Tensor] = {}
+    for path in sorted(modules, key=lambda path: path not in owners):
+        for tensor in own_tensors(modules[path]).values():
+            if id(tensor) not in stand_ins:
+                stand_ins[id(tensor)] = _stand_in(tensor, "cpu" if path in owners else "meta", poison)
+    twins: dict[str, nn.Module] = {}
+    members: dict[str, dict[str, Any]] = {path: {} for path in modules}
+    for path, module in reversed(list(modules.items())):
+        tensors = {name: stand_ins[id(tensor)] for name, tensor in own_tensors(module).items()}
+        twins[path] = twin_of(module, members[path] | tensors)
+        if path:
+            members[_owner(path)][path.rpartition(".")[2]] = twins[path]
+    return twins
+
+
+def _stand_in(tensor: torch.Tensor, device: str, poison: int) -> torch.Tensor:
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if device != "meta":
+        values.fill_(torch.nan if tensor.is_floating_point() else poison)
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+def _hooks(module: nn.Module) -> Iterator[Callable[[], object]]:
+    for kind in _HOOKS:
+        hooks = [getattr(module, name) for name in kind if callable(getattr(type(module), name, None))]
+        yield from [hook for hook in hooks if _needs_no_arguments(hook)][:1]
+
+
+def _needs_no_arguments(hook: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(hook).bind()
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,152 @@
+"""Carry out one fill on one tensor."""
+
+import math
+from itertools import groupby
+from numbers import Integral, Real
+
+import torch
+
+from gainstage import theory
+from gainstage.errors import GainstageError
+from gainstage.planning.fills import Constant, Draw, Fill, Orthogonal, Profile
+from gainstage.sampling.draws import draw
+from gainstage.sampling.orthogonal import check_orthogonal, write_orthogonal
+from gainstage.sampling.shards import Shard
+from gainstage.sampling.stream import stream_key
+
+_LARGEST = {
+    dtype: torch.finfo(dtype).max for dtype in (torch.half, torch.bfloat16, torch.float, torch.double)
+}
+_NORMAL_REACH = 6.3
+
+
+def fill_(
+    tensor: torch.Tensor, *, std: float, distribution: str = "normal", seed: int | None = None
+) -> torch.Tensor:
+    """Fill `tensor` in place with independent values of mean 0 and standard deviation `std`, and return it.
+
+    `distribution` is "normal", "uniform" or "truncated_normal", and each delivers that `std`. A value
+    depends on the seed and its index alone, not on threads, memory layout or sharding, and on the device
+    and type only through rounding (Philox: Salmon et al. 2011). `seed=None` draws one from torch's global
+    generator, so the ranks that share a DTensor need one `seed`, or one `torch.manual_seed`.
+
+    >>> weight = fill_(torch.empty(512, 512), std=0.02, distribution="truncated_normal", seed=0)
+    >>> round(weight.std().item(), 3), round(weight.abs().max().item(), 3)
+    (0.02, 0.045)
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise GainstageError(
+            f"fill_ takes one tensor, not a {type(tensor).__name__}. For a whole model use gainstage.init."
+        )
+    if not isinstance(std, Real):
+        raise GainstageError(f"std must be a number, such as std=0.02; got {std!r}.")
+    if seed is None:
+        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+    write(tensor, Draw(float(std), distribution), seed=seed, name="")
+    return tensor
+
+
+def write(tensor: torch.Tensor, fill: Fill, *, seed: int, name: str) -> None:
+    """Carry out `fill` on a tensor, or on this rank's part of a DTensor, with the stream of seed and name."""
+    check_seed(seed)
+    check(tensor, fill, name)
+    if tensor.is_meta:
+        raise GainstageError(
+            f"{name or 'The tensor'} is on the meta device and holds no values. "
+            "Give it memory first, as with torch.empty_like(tensor, device='cpu')."
+        )
+    with torch.inference_mode():
+        write_checked(tensor, fill, seed, name)
+
+
+def check_seed(seed: int) -> None:
+    if not isinstance(seed, Integral):
+        raise GainstageError(f"seed must be a whole number, such as seed=0; got {seed!r}.")
+
+
+def check(tensor: torch.Tensor, fill: Fill, name: str) -> None:
+    """Raise for whatever would make the write fail or go wrong."""
+    try:
+        _check_memory(tensor)
+        _check_fill(tensor, fill)
+    except GainstageError as error:
+        raise GainstageError(f"Cannot fill {name or 'the tensor'}. {error}") from None
+
+
+def _check_memory(tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise GainstageError("It is lazy and has no shape yet. Run the model on one batch first.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise GainstageError("It is sparse or nested. Fill a dense tensor and convert that.")
+    if tensor.dtype not in _LARGEST:
+        raise GainstageError(f"It holds {tensor.dtype}. Fill it as float32 and convert it afterwards.")
+    values = Shard.of(tensor).values
+    if not values.numel():
+        return
+    strides = values.stride()
+    if 0 in strides and any(size > 1 and not step for size, step in zip(values.shape, strides, strict=True)):
+        raise GainstageError("It is expanded, so its elements share memory. Fill a .clone() of it.")
+    if values.is_contiguous() and values.untyped_storage().nbytes() < values.nbytes:
+        raise GainstageError("Its memory has been freed. Fill it before it is offloaded.")
+
+
+def _check_fill(tensor: torch.Tensor, fill: Fill) -> None:
+    if isinstance(fill, Constant):
+        reach = abs(fill.value) if math.isfinite(fill.value) else 0.0
+    else:
+        distribution = fill.distribution if isinstance(fill, Draw) else "normal"
+        reach = min(theory.bound(distribution, fill.std), _NORMAL_REACH * fill.std)
+    if isinstance(fill, Orthogonal):
+        check_orthogonal(fill, tensor.shape)
+    if profile := fill.profile:
+        if not -tensor.ndim <= profile.axis < tensor.ndim or len(profile.factors) != tensor.size(
+            profile.axis
+        ):
+            raise GainstageError(
+                f"The profile does not fit the shape {tuple(tensor.shape)}. Make a new plan."
+            )
+        reach *= max(1.0, max(map(abs, profile.factors), default=0.0))
+    if reach > _LARGEST[tensor.dtype]:
+        raise GainstageError(f"Values up to {reach:.3g} overflow {tensor.dtype}. Ask for smaller ones.")
+
+
+def write_checked(tensor: torch.Tensor, fill: Fill, seed: int, name: str) -> None:
+    """`write`, for a caller that has run `check` and is in inference mode."""
+    shard = Shard.of(tensor)
+    if shard.values.numel():
+        if isinstance(fill, Constant):
+            _write_constant(shard, fill)
+        else:
+            _write_random(shard, fill, stream_key(int(seed), name))
+    # The kernels write behind autograd's back, which must still learn that saved values are stale.
+    torch.autograd.graph.increment_version(tensor)
+
+
+def _write_constant(shard: Shard, fill: Constant) -> None:
+    if fill.profile is None:
+        shard.values.fill_(fill.value)
+        return
+    line = torch.tensor(fill.profile.factors, dtype=torch.float64, device="cpu") * fill.value
+    sizes = [1] * len(shard.shape)
+    sizes[fill.profile.axis] = -1
+    shard.copy_from(line.to(shard.values.dtype).to(shard.values.device).view(sizes).expand(shard.shape))
+
+
+def _write_random(shard: Shard, fill: Draw | Orthogonal, key: int) -> None:
+    if isinstance(fill, Draw):
+        draw(shard, key, fill.std, fill.distribution)
+    else:
+        write_orthogonal(shard, fill, key)
+    if fill.profile is not None:
+        _scale(shard, fill.profile)
+
+
+def _scale(shard: Shard, profile: Profile) -> None:
+    # Run by run, a padding row costs one row, and no factor is rounded to the tensor's type.
+    stop = 0
+    for factor, run in groupby(profile.factors):
+        start, stop = stop, stop + len(list(run))
+        if factor == 0:
+            shard.within(profile.axis, start, stop).values.zero_()
+        elif factor != 1:
+            shard.within(profile.axis, start, stop).values.mul_(factor)
