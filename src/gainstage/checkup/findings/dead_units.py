@@ -1,0 +1,1 @@
+"""Units of a rectifier that no sample turns on."""

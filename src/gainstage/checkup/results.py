@@ -1,0 +1,205 @@
+"""What a check-up found, as plain data: no tensors, and nothing of the model."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal, TypeAlias
+
+from gainstage.errors import GainstageError
+from gainstage.graph import Shape, Source
+
+FORMAT_VERSION = 1
+
+Severity: TypeAlias = Literal["error", "warning", "note"]
+RowRole: TypeAlias = Literal["input", "layer", "activation", "norm", "residual", "other"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. `where` is a name from `named_modules()` or `named_parameters()`, and "" is the model itself.
+
+    `measured` and `expected` hold the numbers in `message`, and `consequences` the codes folded into it.
+    """
+
+    code: str
+    severity: Severity
+    where: str
+    message: str
+    fix: str
+    source: Source | None = None
+    measured: Mapping[str, float] = field(default_factory=dict)
+    expected: Mapping[str, float] = field(default_factory=dict)
+    consequences: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        line = f" ({self.source.file}:{self.source.line})" if self.source else ""
+        heading = f"{self.severity} {self.code} at {self.where or 'the model'}{line}"
+        return "\n  ".join([heading, *self.message.splitlines(), f"fix: {self.fix}"])
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The shares of a sample of values in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    shares: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """One call of a leaf module, or one weight product, activation or residual sum written as a function.
+
+    `kind` is the module's class or the function's name. A functional row is named "module:function".
+    `signal_std` is the part of `std` that differs between samples, and `correlation` the mean cosine between
+    two samples. `predicted_std` is what theory expects of these weights. `dead_fraction` is the share of an
+    activation's units that no sample moves. A figure is None where it does not apply or was not measured.
+    """
+
+    name: str
+    kind: str
+    role: RowRole
+    shape: Shape
+    mean: float
+    std: float
+    zero_fraction: float
+    max_abs: float
+    finite: bool
+    grad_std: float | None = None
+    signal_std: float | None = None
+    predicted_std: float | None = None
+    saturated_fraction: float | None = None
+    dead_fraction: float | None = None
+    correlation: float | None = None
+    histogram: Histogram | None = None
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class ParameterRow:
+    """`update_ratio` is the size of one step over the size of the parameter, and needs an optimizer."""
+
+    name: str
+    shape: Shape
+    trainable: bool
+    mean: float
+    std: float
+    grad_std: float | None = None
+    grad_norm: float | None = None
+    update_ratio: float | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """What `fix` did to one parameter, and the code of the finding that called for it."""
+
+    name: str
+    code: str
+    action: str
+    std_before: float
+    std_after: float
+
+
+@dataclass(frozen=True, repr=False)
+class Checkup:
+    """Findings come root cause first, and layers in execution order.
+
+    `first_abnormal` is an index into `layers`, and `healthy_band` the range of a healthy `std`. `unchecked`
+    has a sentence for each thing that could not be judged. `jacobian` holds singular values, largest first.
+    After `fix`, `changes` says what it did, and `before` is the check-up that it began with.
+    """
+
+    findings: list[Finding]
+    layers: list[LayerRow]
+    parameters: dict[str, ParameterRow]
+    loss: float | None = None
+    first_abnormal: int | None = None
+    healthy_band: tuple[float, float] = (1e-2, 1e2)
+    unchecked: tuple[str, ...] = ()
+    jacobian: tuple[float, ...] | None = None
+    changes: tuple[Change, ...] = ()
+    before: "Checkup | None" = None
+
+    @property
+    def ok(self) -> bool:
+        """No finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def raise_for_errors(self) -> None:
+        """Raises a `GainstageError` that spells out each error."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise GainstageError(
+                "\n".join(str(found) for found in self.findings if found.severity == "error")
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The check-up as strict JSON values, in which NaN and infinity are None."""
+        data = {item.name: plain(getattr(self, item.name)) for item in fields(Checkup)}
+        return {"format_version": FORMAT_VERSION, "ok": self.ok, **data}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What `watch` measured in one optimizer step, counted from 0. `findings` are those that are new."""
+
+    step: int
+    layers: list[LayerRow]
+    parameters: dict[str, ParameterRow]
+    findings: list[Finding]
+
+    def scalars(self) -> dict[str, float]:
+        """Flat figures for a logger, keyed as "std/net.0" and "update_ratio/net.0.weight"."""
+        figures = [(row, ("std", "grad_std", "dead_fraction", "saturated_fraction")) for row in self.layers]
+        weights = [(row, ("grad_norm", "update_ratio")) for row in self.parameters.values()]
+        return {
+            f"{key}/{row.name}": value
+            for row, keys in (*figures, *weights)
+            for key in keys
+            if (value := getattr(row, key)) is not None
+        }
+
+
+SampleCallback: TypeAlias = Callable[[Sample], object]
+
+
+@dataclass(repr=False)
+class History:
+    """What `watch` has seen in `steps` steps. Older `samples` are thinned, so that their number is bounded.
+
+    `findings` pairs each finding with the step at which it first appeared.
+    """
+
+    samples: list[Sample] = field(default_factory=list)
+    findings: list[tuple[int, Finding]] = field(default_factory=list)
+    steps: int = 0
+
+    @property
+    def ok(self) -> bool:
+        """No finding is an error."""
+        return all(finding.severity != "error" for _, finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The history as strict JSON values, in which NaN and infinity are None."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": self.ok,
+            "steps": self.steps,
+            "findings": [{"step": step, **plain(finding)} for step, finding in self.findings],
+            "samples": plain(self.samples),
+        }
+
+
+def plain(value: Any) -> Any:
+    """Any of the data above as values that `json.dumps(..., allow_nan=False)` takes."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Checkup):
+        return value.to_dict()
+    if isinstance(value, Source):
+        return value._asdict()
+    if is_dataclass(value):
+        return {item.name: plain(getattr(value, item.name)) for item in fields(value)}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, tuple | list) else value
