@@ -1,6 +1,6 @@
 """Carry out a plan's fills on a model that may be wrapped, sharded or still on the meta device."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import nn
@@ -10,7 +10,13 @@ from gainstage.planning.fills import Fill
 from gainstage.sampling.names import bare_modules, join, match_parameters
 from gainstage.sampling.rebuilding import listed, rebuild
 from gainstage.sampling.shards import Shard
-from gainstage.sampling.torch_internals import adopt_new_shards, move_into, own_tensors, reshard
+from gainstage.sampling.torch_internals import (
+    adopt_new_shards,
+    contained_tensors,
+    move_into,
+    own_tensors,
+    reshard,
+)
 from gainstage.sampling.writing import check, check_seed, write_checked
 
 
@@ -86,6 +92,7 @@ def _materialise(model: nn.Module, planned: set[int], device: torch.device | Non
             f"{listed([name for name, _ in meta.values()], 3)}: on the meta device, with no memory to write "
             "to. Say where the model should live, with device='cpu' or device='cuda'."
         )
+    _refuse_unregistered(modules, meta)
     # The model is touched only once all memory is in hand and every hook has done its work.
     memory = {key: torch.empty_like(tensor, device=device) for key, (_, tensor) in meta.items()}
     orphans = {name: tensor for key, (name, tensor) in meta.items() if key not in planned and tensor.numel()}
@@ -94,3 +101,17 @@ def _materialise(model: nn.Module, planned: set[int], device: torch.device | Non
     for key, (_, tensor) in meta.items():
         move_into(tensor, memory[key])
     adopt_new_shards(model)
+
+
+def _refuse_unregistered(modules: Mapping[str, nn.Module], known: Container[int]) -> None:
+    names = {
+        join(path, name)
+        for path, module in modules.items()
+        for name, tensor in contained_tensors(module)
+        if tensor.is_meta and id(tensor) not in known
+    }
+    if names:
+        raise GainstageError(
+            f"Meta tensors in {listed(sorted(names))} would be left without values. Nothing was written. "
+            "Register them with register_buffer, or create them with device='cpu'."
+        )

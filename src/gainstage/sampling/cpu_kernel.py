@@ -10,8 +10,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 
+from gainstage.errors import GainstageError
 from gainstage.sampling import stream
 from gainstage.sampling.vectors import F16, F32, I8, I16, I32, I64, Vector, compile_module, host
 
@@ -37,7 +38,9 @@ def dtypes() -> tuple[torch.dtype, ...]:
 
 def launch(values: torch.Tensor, rows: stream.Rows, key: int, mass: float | None, scale: float) -> None:
     """Write the stream's `rows` into the contiguous `values`. Other threads run meanwhile."""
-    _host_kernel(values.dtype, mass)(values.data_ptr(), *rows, key, scale)
+    if not (address := values.data_ptr()):
+        raise GainstageError("A fake tensor has no memory to fill. Leave the fake mode and use a real one.")
+    _host_kernel(values.dtype, mass)(address, *rows, key, scale)
 
 
 @cache

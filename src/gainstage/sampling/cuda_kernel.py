@@ -1,5 +1,8 @@
 """The stream as one fused pass on a GPU. It agrees with the CPU's to rounding."""
 
+# Triton reads annotations as its own types, and is installed only beside a GPU.
+# mypy: ignore-errors
+
 import torch
 import triton
 import triton.language as tl

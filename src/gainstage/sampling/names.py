@@ -17,7 +17,7 @@ def join(prefix: str, name: str) -> str:
 
 
 def bare_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """The bare name, the name as it stands, and the module, for every path to each one. Parents come first."""
+    """The bare name, the name as it stands, and the module, for every path to each. Parents come first."""
     wrappers: Any = wrapper_types()
     pending = [("", "", model)]
     while pending:

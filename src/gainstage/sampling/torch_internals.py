@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from gainstage.errors import GainstageError
 
@@ -116,6 +117,13 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def contained_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a module's lists, tuples and dictionaries, each with the attribute's name."""
+    for name, member in vars(module).items():
+        if isinstance(member, list | tuple | dict) and member:
+            yield from ((name, leaf) for leaf in tree_leaves(member) if isinstance(leaf, torch.Tensor))
+
+
 def children(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike `named_children`, this gives every name of a child that has several."""
     return {name: child for name, child in module._modules.items() if child is not None}
@@ -125,10 +133,10 @@ def twin_of(module: nn.Module, replacements: dict[str, Any]) -> nn.Module:
     """A shallow copy with the named tensors and children replaced, which counts as never initialised."""
     twin = object.__new__(type(module))
     state = vars(twin)
-    state.update(vars(module))
+    for name, member in vars(module).items():
+        state[name] = member.copy() if isinstance(member, list | dict | set) else member
     state.pop("_is_hf_initialized", None)
     for registry in ("_parameters", "_buffers", "_modules"):
         state[registry] = {name: replacements.get(name) for name in state[registry]}
-    state["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
     state.update({name: member for name, member in replacements.items() if name in state})
     return twin

@@ -1,0 +1,82 @@
+"""How many times faster the sampler is than torch.nn.init, from one run.
+
+python benchmarks/sampling.py [--device cuda] [--threads 1] [--cpu-time]
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from functools import partial
+
+import torch
+from torch import nn
+
+from gainstage.planning.fills import Orthogonal
+from gainstage.sampling import fill_, write
+
+PEERS = {
+    "normal": partial(nn.init.normal_, std=0.02),
+    "uniform": partial(nn.init.uniform_, a=-0.035, b=0.035),
+    "truncated_normal": partial(nn.init.trunc_normal_, std=0.02, a=-0.04, b=0.04),
+}
+
+FIRST_CALL = """
+import time, torch
+start = time.perf_counter()
+from gainstage.sampling import fill_
+fill_(torch.empty(64, 64, device="{device}"), std=0.02).cpu()
+print(time.perf_counter() - start)
+"""
+
+
+def seconds(call, tensor, clock):
+    """The best of three rounds, each long enough to time, after a call that warms up."""
+    call(tensor)
+    repeats = 20 if tensor.is_cuda else max(1, 2**18 // tensor.numel())
+    rounds = []
+    for _ in range(3):
+        start = clock()
+        for _ in range(repeats):
+            call(tensor)
+        rounds.append((clock() - start) / repeats)
+    return min(rounds)
+
+
+def cases(device):
+    side = 16384 if device.type == "cuda" else 4096
+    for distribution, peer in PEERS.items():
+        ours = partial(fill_, std=0.02, distribution=distribution, seed=0)
+        for dtype in torch.float32, torch.bfloat16:
+            yield distribution, (side, side), dtype, ours, peer
+    yield "normal", (64, 64), torch.float32, partial(fill_, std=0.02, seed=0), PEERS["normal"]
+    ours = partial(write, fill=Orthogonal(0.02, (0,), (1,)), seed=0, name="weight")
+    for shape in (32, 32), (128, 128), (768, 3072), (2048, 2048):
+        yield "orthogonal", shape, torch.float32, ours, nn.init.orthogonal_
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+
+    def clock():
+        if options.device.type == "cuda":
+            torch.cuda.synchronize(options.device)
+        return time.process_time() if options.cpu_time else time.perf_counter()
+
+    print(f"torch {torch.__version__}, {options.device}, threads: {options.threads}\n")
+    print("| Start | Shape | Type | gainstage, M/s | torch, M/s | Ratio |\n|---|---|---|---|---|---|")
+    for name, shape, dtype, *calls in cases(options.device):
+        tensor = torch.empty(shape, dtype=dtype, device=options.device)
+        ours, theirs = (tensor.numel() / 1e6 / seconds(call, tensor, clock) for call in calls)
+        print(f"| {name} | {shape} | {dtype} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f}x |")
+    first = subprocess.check_output([sys.executable, "-c", FIRST_CALL.format(device=options.device)])
+    print(f"\nImport and first call in a new process, beyond importing torch: {float(first):.2f} s")
+
+
+if __name__ == "__main__":
+    main()
