@@ -1,6 +1,6 @@
 """A plan in the terminal: what each parameter gets, and why."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -8,10 +8,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gainstage.planning.entries import Decisions, Entry
-from gainstage.render.text import DIGITS, count, folded_name, number, plain
-
-# Past this many rows, parameters that get the same treatment share a row whatever their names.
-_MOST_ROWS = 30
+from gainstage.render.folding import fold, folded_name
+from gainstage.render.text import count, plain, span, table
 
 
 def plan_view(decisions: Decisions) -> RenderableType:
@@ -34,31 +32,30 @@ def _headline(decisions: Decisions) -> Text:
 
 
 def _table(decisions: Decisions) -> Table:
-    def treatment(name: str) -> Hashable:
+    def treatment(name: str) -> str:
         entry = decisions[name]
-        return entry.role, entry.scheme, _wording(entry.reason)
+        return f"{entry.role} {entry.scheme} {entry.reason}"
 
-    columns = Column("parameter", ratio=5), Column("gets", ratio=3), Column("why", ratio=8)
-    table = Table(*columns, box=None, pad_edge=False, expand=True, header_style="dim")
-    for names in _fold(decisions, treatment):
+    rows = table(Column("parameter", max_width=32), Column("gets", no_wrap=True), Column("why", ratio=1))
+    rows.expand = True
+    for names in fold(decisions, treatment):
         entries = [decisions[name] for name in names]
         why = plain(f"{entries[0].role}: ", "dim") + _reason(names, [entry.reason for entry in entries])
-        table.add_row(plain(folded_name(names), "bold"), plain(_values(entries)), why)
-    return table
+        rows.add_row(plain(folded_name(names), "bold"), plain(_values(entries)), why)
+    return rows
 
 
 def _values(entries: list[Entry]) -> str:
     drawn = any(entry.std for entry in entries)
     values = [entry.std if drawn else entry.mean for entry in entries]
-    span = " to ".join(dict.fromkeys(map(number, (min(values), max(values)))))
-    return f"{entries[0].scheme}\nstd {span}" if drawn else span
+    return f"{entries[0].scheme}\nstd {span(values)}" if drawn else span(values)
 
 
 def _left_alone(title: str, style: str, reasons: Mapping[str, str]) -> Iterator[RenderableType]:
     if reasons:
         yield ""
         yield Text(title, style)
-    for names in _fold(reasons, lambda name: _wording(reasons[name])):
+    for names in fold(reasons, reasons.__getitem__):
         why = _reason(names, [reasons[name] for name in names])
         yield Padding.indent(plain(f"{folded_name(names)}: ") + why, 2)
 
@@ -66,19 +63,3 @@ def _left_alone(title: str, style: str, reasons: Mapping[str, str]) -> Iterator[
 def _reason(names: list[str], reasons: list[str]) -> Text:
     aside = "" if len(set(reasons)) == 1 else f" (figures for {names[0]})"
     return plain(reasons[0] + aside)
-
-
-def _wording(reason: str) -> str:
-    return DIGITS.sub("", reason).replace(".", "")
-
-
-def _fold(names: Iterable[str], treatment: Callable[[str], Hashable]) -> list[list[str]]:
-    rows = _grouped(names, lambda name: (DIGITS.sub("#", name), treatment(name)))
-    return rows if len(rows) <= _MOST_ROWS else _grouped(names, treatment)
-
-
-def _grouped(names: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
-    groups: dict[Hashable, list[str]] = {}
-    for name in names:
-        groups.setdefault(key(name), []).append(name)
-    return list(groups.values())
