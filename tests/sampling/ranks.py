@@ -78,10 +78,11 @@ def check_models(line, grid):
         model, whole = started(shard), started(lambda model: None)
         assert model.head.weight is model.embed.weight
         assert_gathers(model, whole)
-        for seed in 2, 3:
-            torch.testing.assert_close(model(tokens), whole(tokens))
-            for each in model, whole:
-                apply_fills(each, FILLS, seed=seed, shapes={})
+        torch.testing.assert_close(model(tokens), whole(tokens))
+        # That forward pass left FSDP2's root gathered. The new weights must reach the shards.
+        for each in model, whole:
+            apply_fills(each, FILLS, seed=2, shapes={})
+        assert_gathers(model, whole)
         model(tokens).sum().backward()
         assert model.up.weight.grad is not None
 

@@ -161,9 +161,9 @@ class Holder(nn.Module):
         self.hook(self)
 
 
-def test_a_hook_may_assign_and_overrules_its_children():
+def test_a_hook_may_assign_beside_a_child_and_overrule_it():
     def hook(module):
-        module.table = torch.arange(3.0)
+        module.table = torch.arange(3.0, device=module.layer.weight.device)
         module.layer.bias.fill_(-4)
 
     model = on_meta(lambda: Holder(hook))

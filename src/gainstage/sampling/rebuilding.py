@@ -39,14 +39,14 @@ def rebuild(
     """
     unwritten = []
     for names in _batches(modules, orphans):
-        values = _rehearse(modules, names, seed, poison=0)
-        # Whole numbers have no NaN, so they are poisoned twice over and must come out the same.
-        countable = not all(orphans[name].is_floating_point() for name in names)
-        again = _rehearse(modules, names, seed, poison=1) if countable else values
+        owners = set(map(_owner, names))
+        values = _proven(modules, names, owners, seed)
+        if len(values) < len(names):
+            # A hook may build its buffer on the device of a child's weight, which must then be real too.
+            values = _proven(modules, names, _with_descendants(modules, owners), seed)
         for name in names:
-            value, other = values.get(name), again.get(name)
-            if value is not None and other is not None and _is_written(value, other, orphans[name].shape):
-                yield orphans[name], value
+            if name in values and values[name].shape == orphans[name].shape:
+                yield orphans[name], values[name]
             else:
                 unwritten.append(name)
     if unwritten:
@@ -57,9 +57,33 @@ def listed(names: list[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _is_written(value: torch.Tensor, other: torch.Tensor, shape: torch.Size) -> bool:
-    # NaN equals nothing, itself included.
-    return value.shape == shape and not value.is_meta and bool((value == other).all())
+def _proven(
+    modules: Mapping[str, nn.Module], names: list[str], real: set[str], seed: int
+) -> dict[str, torch.Tensor]:
+    """Those of the named tensors that the hooks write in full, when the modules in `real` have memory."""
+    values = again = _rehearse(modules, names, real, seed, poison=0)
+    # NaN equals nothing. Whole numbers have none, so they are poisoned twice over and must come out alike.
+    if not all(tensor.is_floating_point() for path in real for tensor in own_tensors(modules[path]).values()):
+        again = _rehearse(modules, names, real, seed, poison=1)
+    return {
+        name: value
+        for name in names
+        if (value := values.get(name)) is not None and not value.is_meta and (value == again[name]).all()
+    }
+
+
+def _with_descendants(modules: Mapping[str, nn.Module], owners: set[str]) -> set[str]:
+    """The owners, and as many modules below them as fit in memory."""
+    below, room = set(owners), _BYTES_AT_ONCE
+    for path, module in modules.items():
+        if path not in below and _owner(path) in below and (size := _bytes(module)) <= room:
+            below.add(path)
+            room -= size
+    return below
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in own_tensors(module).values())
 
 
 def _owner(name: str) -> str:
@@ -75,20 +99,19 @@ def _batches(modules: Mapping[str, nn.Module], orphans: Mapping[str, torch.Tenso
             if size > _BYTES_AT_ONCE:
                 yield batch
                 batch, size = [], 0
-            owned = own_tensors(modules[_owner(name)]).values()
-            size += sum(tensor.numel() * tensor.itemsize for tensor in owned)
+            size += _bytes(modules[_owner(name)])
         batch.append(name)
     if batch:
         yield batch
 
 
 def _rehearse(
-    modules: Mapping[str, nn.Module], names: list[str], seed: int, poison: int
+    modules: Mapping[str, nn.Module], names: list[str], real: set[str], seed: int, poison: int
 ) -> dict[str, torch.Tensor]:
     """Run the hooks of the named tensors' modules, and of all above them. Gives those modules' tensors."""
     owners = set(map(_owner, names))
     involved = {".".join(name.split(".")[:depth]) for name in names for depth in range(name.count(".") + 1)}
-    twins = _twins(modules, owners, poison)
+    twins = _twins(modules, real, poison)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"), single_threaded():
         for path in filter(involved.__contains__, reversed(list(modules))):
             torch.default_generator.manual_seed(stream_key(seed, path))
@@ -103,13 +126,13 @@ def _rehearse(
     return {join(path, name): value for path in owners for name, value in own_tensors(twins[path]).items()}
 
 
-def _twins(modules: Mapping[str, nn.Module], owners: set[str], poison: int) -> dict[str, nn.Module]:
-    """A copy of the model in which only the `owners` have memory: hooks write to the rest for free."""
+def _twins(modules: Mapping[str, nn.Module], real: set[str], poison: int) -> dict[str, nn.Module]:
+    """A copy of the model in which only the `real` modules have memory: hooks write to the rest for free."""
     stand_ins: dict[int, torch.Tensor] = {}
-    for path in sorted(modules, key=lambda path: path not in owners):
+    for path in sorted(modules, key=lambda path: path not in real):
         for tensor in own_tensors(modules[path]).values():
             if id(tensor) not in stand_ins:
-                stand_ins[id(tensor)] = _stand_in(tensor, "cpu" if path in owners else "meta", poison)
+                stand_ins[id(tensor)] = _stand_in(tensor, "cpu" if path in real else "meta", poison)
     twins: dict[str, nn.Module] = {}
     members: dict[str, dict[str, Any]] = {path: {} for path in modules}
     for path, module in reversed(list(modules.items())):
