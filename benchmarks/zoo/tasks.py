@@ -61,7 +61,8 @@ def _next_byte(split, size, generator, backwards=False):
 
 
 def _masked_bytes(split, size, generator):
-    text = _windows(split, size, generator)
+    # On longer windows, a run this short ends before most encoders learn more than the bytes' frequencies.
+    text = _windows(split, size, generator, CONTEXT // 4)
     corrupted, chosen = _corrupt(text, generator)
     return Batch({"input_ids": corrupted, "labels": text.masked_fill(~chosen, -100)})
 
@@ -102,10 +103,10 @@ def _frames_time_last(signals):
     return _frames(signals).mT.contiguous()
 
 
-def digits(side, keyword=None):
+def digits(side, keyword=None, batch_size=16):
     """Three-channel digits of that side, as a plain tensor or under the keyword that the model wants."""
     draw = partial(_labelled, data.digits, partial(_images, side=side), keyword)
-    return Task(f"digits {side}×{side}", draw, 3e-3, batch_size=16, evaluation_size=360)
+    return Task(f"digits {side}×{side}", draw, 3e-3, batch_size, evaluation_size=360)
 
 
 def _audio(prepare, keyword):
@@ -115,7 +116,7 @@ def _audio(prepare, keyword):
 
 NEXT_BYTE = Task("next byte", _next_byte, 3e-3, batch_size=8, evaluation_size=128)
 PREVIOUS_BYTE = Task("previous byte", partial(_next_byte, backwards=True), 1e-2, 8, 128)
-MASKED_BYTES = Task("masked bytes", _masked_bytes, 3e-3, batch_size=8, evaluation_size=256)
+MASKED_BYTES = Task("masked bytes", _masked_bytes, 2e-3, batch_size=32, evaluation_size=1024)
 RESTORE_BYTES = Task("restore bytes", _restore_bytes, 3e-3, batch_size=8, evaluation_size=256)
 RESTORE_BYTES_WITH_CRITERION = Task("restore bytes", _restore_bytes_with_criterion, 3e-3, 8, 256)
 WAVEFORM = _audio(_waveform, "input_values")

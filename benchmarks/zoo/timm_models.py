@@ -12,8 +12,9 @@ def _create(variant, **sizes):
     return timm.create_model(variant, num_classes=tasks.CLASSES, **sizes)
 
 
-def _case(name, steps, side, variant, builder=_create, **sizes):
-    return Case(f"timm/{name}", partial(builder, variant, **sizes), tasks.digits(side), steps)
+def _case(name, steps, side, variant, builder=_create, batch_size=16, **sizes):
+    task = tasks.digits(side, batch_size=batch_size)
+    return Case(f"timm/{name}", partial(builder, variant, **sizes), task, steps)
 
 
 # Some named variants fix their sizes; the next two builders call the classes directly.
@@ -79,7 +80,8 @@ CASES = [
     _case("resnetv2", 300, 16, "resnetv2_50d_gn", layers=(1, 1, 1), channels=(128, 128, 256), stem_chs=64),
     _case("nfnet", 190, 16, "test_nfnet"),
     _case("efficientnet_groupnorm", 300, 16, "test_efficientnet_gn"),
-    _case("dla", 150, 32, "dla46_c", levels=[1, 1, 1, 2, 1, 1], channels=[8, 8, *WIDTHS]),
-    _case("lcnet", 140, 32, "lcnet_035"),
+    # Many BatchNorms over a single pixel: these two learn little from batches of 16.
+    _case("dla", 120, 32, "dla46_c", levels=[1, 1, 1, 2, 1, 1], channels=[8, 8, *WIDTHS], batch_size=48),
+    _case("lcnet", 120, 32, "lcnet_035", batch_size=48),
 ]
 # fmt: on

@@ -70,7 +70,7 @@ def _maxvit(models, **head):
 CASES = [
     _case("resnet", 120, 8, _resnet),
     _case("densenet", 300, 16, _densenet),
-    _case("mnasnet", 140, 32, _mnasnet),
+    _case("mnasnet", 120, 64, _mnasnet),
     _case("shufflenet_v2", 270, 32, _shufflenet),
     _case("mobilenet_v2", 300, 8, _mobilenet_v2),
     _case("mobilenet_v3", 130, 32, _mobilenet_v3),
