@@ -1,0 +1,1 @@
+"""How many steps a network needs from each start. Run `python -m benchmarks.training --help`."""

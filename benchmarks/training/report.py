@@ -1,0 +1,98 @@
+"""The table and the plot. `results` maps (case, optimizer) to each start's `Result`."""
+
+import math
+from statistics import mean
+
+from matplotlib.figure import Figure
+
+from benchmarks.training.cases import CONVERGED
+from benchmarks.training.starts import OURS, STARTS
+from benchmarks.training.verdicts import TARGETS
+
+LEGEND = (
+    "Steps to the goal: the median of three seeds, or – for not within the budget. In brackets, the best "
+    "learning rate. A start that ends at twice the goal's error or more, at every rate, runs on one seed."
+)
+MARKERS = dict(zip(STARTS, "xs^vDo", strict=True))
+
+
+def _families(results):
+    for family in TARGETS:
+        if rows := {key: row for key, row in results.items() if key[0].family == family}:
+            yield family, rows
+
+
+def _cell(case, result):
+    if result is None:
+        return ""
+    if case.family == CONVERGED:
+        return f"{mean(result.errors):.1%} ({result.rate:g})"
+    return "–" if result.steps == math.inf else f"{result.steps:g} ({result.rate:g})"
+
+
+def _verdict(case, row):
+    """Judged only against the whole field."""
+    if not all(start in row for start in STARTS if case.offers(start)):
+        return None, "not judged"
+    met, evidence = TARGETS[case.family][1](case, row[OURS], {k: v for k, v in row.items() if k != OURS})
+    return met, f"{'met' if met else '**missed**'}: {evidence}"
+
+
+def table(results):
+    lines, verdicts = [LEGEND], []
+    for family, rows in _families(results):
+        header = ["Case", "Optimiser", "Goal", "Budget", *STARTS, "Target"]
+        lines += ["", f"## {family}", "", f"Target: {TARGETS[family][0]}", ""]
+        body = [header, ["---"] * len(header)]
+        for (case, optimizer), row in rows.items():
+            met, verdict = _verdict(case, row)
+            verdicts.append(met)
+            goal = next(iter(row.values())).goal
+            cells = [_cell(case, row.get(start)) for start in STARTS]
+            body.append(
+                [case.name, optimizer, f"{goal:.3g}" if goal else "", str(case.steps), *cells, verdict]
+            )
+        lines += [f"| {' | '.join(cells)} |" for cells in body]
+    judged = [met for met in verdicts if met is not None]
+    return "\n".join([*lines, "", f"Targets met: {sum(judged)} of {len(judged)} judged.", ""])
+
+
+def plot(results, path):
+    families = dict(_families(results))
+    heights = [len(rows) + 1 for rows in families.values()]
+    figure = Figure(figsize=(9, 0.2 * sum(heights) + 0.8 * len(heights) + 0.6), layout="constrained")
+    panels = figure.subplots(len(families), squeeze=False, height_ratios=heights)[:, 0]
+    handles = {}
+    for axes, (family, rows) in zip(panels, families.items(), strict=True):
+        _panel(axes, family, rows)
+        handles |= {line.get_label(): line for line in axes.lines if line.get_label() in STARTS}
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=len(STARTS), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _panel(axes, family, rows):
+    # Starts that never arrive stand side by side, beyond every budget.
+    never = 1.4 * max(case.steps for case, _ in rows)
+    for index, start in enumerate(STARTS):
+        points = [
+            (
+                100 * mean(row[start].errors)
+                if family == CONVERGED
+                else min(row[start].steps, never * 1.1**index),
+                y,
+            )
+            for y, row in enumerate(rows.values())
+            if start in row
+        ]
+        if points:
+            colour = "black" if start == OURS else f"C{index}"
+            axes.plot(*zip(*points, strict=True), MARKERS[start], color=colour, alpha=0.8, label=start)
+    if family == CONVERGED:
+        axes.set_xlabel("Final held-out error, %")
+    else:
+        axes.set(xscale="log", xlim=(2, 2 * never), xlabel="Steps to the goal (shaded: never arrives)")
+        axes.axvspan(never / 1.15, 2 * never, color="0.92")
+    axes.set_title(family, loc="left")
+    axes.set_yticks(range(len(rows)), [f"{case.name}, {optimizer}" for case, optimizer in rows], fontsize=8)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.grid(axis="y", color="0.9")
