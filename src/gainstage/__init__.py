@@ -1,1 +1,62 @@
-"""Give any PyTorch network a start from which it trains."""
+"""Give any PyTorch network a start from which it trains, and find the layer that loses the signal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gainstage.errors import GainstageError
+
+if TYPE_CHECKING:
+    from gainstage import theory
+    from gainstage.api.checking import check
+    from gainstage.api.comparing import Comparison, compare
+    from gainstage.api.fixing import fix
+    from gainstage.api.gains import gain
+    from gainstage.api.report import Report, WatchReport
+    from gainstage.api.starts import Plan, init, plan
+    from gainstage.api.watching import watch
+    from gainstage.sampling import fill_
+
+__all__ = [
+    "Comparison",
+    "GainstageError",
+    "Plan",
+    "Report",
+    "WatchReport",
+    "check",
+    "compare",
+    "fill_",
+    "fix",
+    "gain",
+    "init",
+    "plan",
+    "theory",
+    "watch",
+]
+
+# Names load on first use, so that the theory and the command line's help do not wait for torch.
+_HOMES = {
+    "Comparison": "api.comparing",
+    "Plan": "api.starts",
+    "Report": "api.report",
+    "WatchReport": "api.report",
+    "check": "api.checking",
+    "compare": "api.comparing",
+    "fill_": "sampling",
+    "fix": "api.fixing",
+    "gain": "api.gains",
+    "init": "api.starts",
+    "plan": "api.starts",
+    "watch": "api.watching",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "theory":
+        return import_module("gainstage.theory")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gainstage' has no attribute {name!r}")
+    return getattr(import_module(f"gainstage.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

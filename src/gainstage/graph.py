@@ -52,10 +52,14 @@ class Move:
 
 @dataclass(frozen=True, slots=True)
 class Gather:
-    """Any other rearrangement. It leaves the `intact` axes alone, and fills `density` of its result."""
+    """Any other rearrangement. It leaves the `intact` axes alone, and fills `density` of its result.
+
+    `padding` is what a pad puts before the signal, on each of the last axes.
+    """
 
     intact: frozenset[int]
     density: float = 1.0
+    padding: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,13 +248,13 @@ class Node:
 
 @dataclass(frozen=True)
 class ParameterInfo:
-    """`aliases` are the further names of a tied parameter. `hidden` ones live inside TorchScript."""
+    """`hidden` parameters live inside TorchScript. `fillable` ones are dense, real and of 16 bits or more."""
 
     shape: Shape
     trainable: bool
     protected: bool = False
     hidden: bool = False
-    aliases: tuple[str, ...] = ()
+    fillable: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Mean-field theory on a graph: the mean and variance that each node should have."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Flow:
     `parameters` and `inputs` give moments by name, and `UNIT` stands in for any that is missing. With
     `planning`, the figures are for training and for real data, whatever the traced run did: norms use the
     batch, dropout is on, and averages do not shrink a signal, since neighbouring positions are alike.
+    `mirrored` weights take the difference of each pair of units, which are far from independent.
     """
 
     def __init__(
@@ -51,12 +52,14 @@ class Flow:
         inputs: Mapping[str, Moments] | None = None,
         *,
         planning: bool = False,
+        mirrored: Container[str] = (),
     ) -> None:
         self._graph = graph
         self._layers = layers
         self._parameters = parameters
         self._inputs = inputs or {}
         self._planning = planning
+        self._mirrored = mirrored
         self.moments: dict[int, Moments] = {}
 
     def __getitem__(self, node: Node) -> Moments:
@@ -69,6 +72,32 @@ class Flow:
 
     def advance(self, node: Node) -> None:
         self.moments[node.id] = self._transfer(node, [self.moments[source] for source in node.inputs])
+
+    def received(self, layer: Layer) -> float:
+        """The mean square of what a layer's weights multiply."""
+        return (
+            self._contrast(layer.signal)
+            if layer.weights[0].name in self._mirrored
+            else self[layer.signal].square
+        )
+
+    def _contrast(self, node: Node) -> float:
+        """E[(a − b)²] / 2 for two units that began as z and −z."""
+        own, sources = self[node], self._graph.signals(node)
+        if isinstance(node.op, ops.Concat):
+            return sum(self._contrast(at) * math.prod(at.shape) for at in sources) / max(
+                math.prod(node.shape), 1
+            )
+        if node.id in self._layers:
+            return 2 * own.variance
+        if len(sources) != 1:
+            return own.square
+        before = self[sources[0]]
+        if isinstance(node.op, ops.Pointwise) and node.op.curve.slope is None:
+            return node.op.curve.odd_part.moments(0.0, _rounded(before.square))[1] / 2
+        if isinstance(node.op, ops.Dropout):
+            return self._contrast(sources[0]) + own.variance - before.variance
+        return self._contrast(sources[0]) * (own.variance / before.variance if before.variance else 1.0)
 
     def _transfer(self, node: Node, given: list[Moments]) -> Moments:
         match node.op:
@@ -111,7 +140,7 @@ class Flow:
         sources = self._graph.inputs(node)
         if (layer := self._layers.get(node.id)) is not None:
             signal, weight = self[layer.signal], self[layer.operand]
-            one_term = Moments.of(signal.mean * weight.mean, signal.square * weight.square)
+            one_term = Moments.of(signal.mean * weight.mean, self.received(layer) * weight.square)
             return Moments(layer.fan_in * one_term.mean, layer.fan_in * one_term.variance)
         if isinstance(node.op, ops.Product):
             terms = math.prod(sources[0].shape[node.op.left.index(letter)] for letter in node.op.contracted)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from gainstage.anatomy.layers import Layer
-from gainstage.anatomy.walks import carrier, is_affine, norm_behind
-from gainstage.graph import Add, Graph, Multiply, Node, Norm, Pointwise, Product, Recurrent
+from gainstage.anatomy.walks import affine_run, carrier, is_affine, norm_behind
+from gainstage.graph import Add, Graph, Move, Multiply, Node, Norm, Pointwise, Product, Recurrent
 
 # Keeps the search linear in the size of the graph where sums join paths that parted long ago.
 _LARGEST_BRANCH = 3000
@@ -65,10 +65,24 @@ def _as_residual(graph: Graph, node: Node, layers: Mapping[int, Layer]) -> Resid
     if weights[0] == weights[1] or min(weights) > 1:
         return None
     skip, branch = (0, 1) if weights[0] < weights[1] else (1, 0)
-    if math.prod(sides[skip].shape) < math.prod(node.shape):
+    if not _is_skip(graph, sides[skip], fork, node):
         return None
     inside = frozenset(at for at, counts in seen.items() if at > fork.id and counts[skip] == math.inf)
     return Residual(node, sides[skip], sides[branch], fork, inside, int(weights[branch]), weights[skip] > 0)
+
+
+def _is_skip(graph: Graph, side: Node, fork: Node, total: Node) -> bool:
+    """A side is no skip if it is broadcast, or gated, or one step of a sequence, as in a recurrence."""
+    if math.prod(side.shape) < math.prod(total.shape):
+        return False
+    while side.id > fork.id and (sources := graph.signals(side)):
+        source = min(sources, key=lambda at: at.id)
+        gated = isinstance(side.op, Multiply) and len(sources) == 2
+        picked = len(side.shape) < len(source.shape) and math.prod(side.shape) < math.prod(source.shape)
+        if gated or (picked and isinstance(side.op, Move)):
+            return False
+        side = source
+    return True
 
 
 def _fork(
@@ -129,9 +143,7 @@ def _placement(graph: Graph, residual: Residual, layers: Mapping[int, Layer]) ->
         return "ends in a norm"
     if any(isinstance(node.op, Norm) and _reads_stream(graph, node, residual, layers) for node in nodes):
         return "pre-norm"
-    after = graph.consumers(residual.node)
-    while len(after) == 1 and is_affine(graph, after[0]):
-        after = graph.consumers(after[0])
+    after = graph.consumers(affine_run(graph, residual.node)[-1])
     if len(after) == 1 and isinstance(after[0].op, Norm):
         return "post-norm"
     return "pre-norm" if any(isinstance(node.op, Norm) for node in nodes) else "norm-free"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from gainstage.anatomy.layers import Layer
-from gainstage.anatomy.walks import before_affine, is_affine
+from gainstage.anatomy.walks import affine_run, before_affine
 from gainstage.graph import (
     Add,
     Choose,
@@ -128,9 +128,8 @@ class UseFinder:
         return isinstance(scaled.op, Multiply) and any(gain.shape == parameter.shape for gain in gains)
 
     def _table(self, lookup: Node) -> tuple[UseRole, Node | None]:
-        node = lookup
-        while len(after := self._graph.consumers(node)) == 1 and is_affine(self._graph, after[0]):
-            node = after[0]
+        node = affine_run(self._graph, lookup)[-1]
+        after = self._graph.consumers(node)
         if node.id in self._score_nodes and not any(isinstance(later.op, Product) for later in after):
             return "attention bias", None
         for total in after:

@@ -1,6 +1,7 @@
 """Short walks through a graph that several analyses take."""
 
 import math
+from collections.abc import Iterable
 
 from gainstage.graph import (
     Add,
@@ -32,6 +33,20 @@ def before_affine(graph: Graph, node: Node) -> Node:
     while not node.static and is_affine(graph, node):
         node = graph.signals(node)[0]
     return node
+
+
+def affine_factor(nodes: Iterable[Node]) -> float:
+    """The product of the fixed scale factors among some nodes."""
+    slopes = (node.op.curve.slope for node in nodes if isinstance(node.op, Pointwise))
+    return math.prod(abs(slope) for slope in slopes if slope)
+
+
+def affine_run(graph: Graph, node: Node) -> list[Node]:
+    """The node, and the affine steps that follow it for as long as the way does not fork."""
+    run = [node]
+    while len(after := graph.consumers(run[-1])) == 1 and is_affine(graph, after[0]):
+        run.append(after[0])
+    return run
 
 
 def norm_behind(graph: Graph, node: Node) -> Node | None:

@@ -10,9 +10,9 @@ from gainstage.graph import Graph, Parameter
 
 
 class Anatomy:
-    """`layers`, `residuals` and `branch_ends` are keyed by node id; `applied` and `uses` by parameter name.
+    """`layers`, `residuals`, `branch_ends` and `enclosing` are keyed by node id.
 
-    `applied` lists the layers in which a parameter is a weight, and `uses` whatever else it does.
+    By parameter name, `applied` lists the layers in which a parameter is a weight, and `uses` whatever else it does.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -22,6 +22,10 @@ class Anatomy:
         }
         self.residuals = find_residuals(graph, self.layers)
         self.branch_ends: dict[int, Residual] = {end.id: r for r in self.residuals.values() for end in r.ends}
+        # Inner branches are found first, and a node belongs to the innermost.
+        self.enclosing: dict[int, Residual] = {
+            at: residual for residual in reversed(self.residuals.values()) for at in residual.inside
+        }
         self.attentions = find_attention(graph, self.layers, self.residuals)
         self.sinks = Sinks(graph, self.residuals)
 

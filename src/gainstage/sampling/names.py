@@ -30,6 +30,17 @@ def bare_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
             pending += [(join(bare, name), join(full, name), inner[name]) for name in reversed(inner)]
 
 
+def spellings(model: nn.Module) -> dict[str, str]:
+    """Every name that a parameter goes by, tied or unwrapped, mapped to the one in `named_parameters()`."""
+    usual = {parameter: name for name, parameter in model.named_parameters()}
+    return {
+        join(path, name): usual[parameter]
+        for bare, full, module in bare_modules(model)
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        for path in (full, bare)
+    }
+
+
 def match_parameters(model: nn.Module, names: Collection[str]) -> dict[str, tuple[str, nn.Parameter]]:
     """The bare name and the parameter for each of `names` that is found, in the model's order.
 

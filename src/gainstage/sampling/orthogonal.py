@@ -54,7 +54,7 @@ def _block(
     height = math.prod(shape[axis] for axis in fill.out_axes) // fill.blocks
     width = math.prod(shape[axis] for axis in fill.in_axes)
     count = math.prod(shape) // (height * width)
-    (rows, used_rows), (columns, used_columns) = _extent(fill.rows, height), _extent(fill.columns, width)
+    (rows, _), (columns, used_columns) = _extent(fill.rows, height), _extent(fill.columns, width)
     short, long = sorted((rows, columns))
     normals = torch.empty(
         (count, short, long),
@@ -63,9 +63,21 @@ def _block(
     )
     draw(Shard(normals, (first, 0, 0), (first + count, short, long)), key, 1.0)
     # Entries of a matrix with orthonormal rows have mean square 1/long, and zeros dilute it.
-    tall = _haar(normals, fill.std * math.sqrt(long * height * width / (used_rows * used_columns)))
+    tall = _haar(normals, fill.std * math.sqrt(long * width / used_columns))
     matrices = _spread(_spread(tall if rows >= columns else tall.mT, fill.rows, 1), fill.columns, 2)
+    if fill.rows and 0 in fill.rows:
+        matrices = _with_spare_rows(matrices, fill, key, first)
     return matrices.reshape([shape[axis] for axis in order]).movedim(list(range(len(order))), order)
+
+
+def _with_spare_rows(matrices: torch.Tensor, fill: Orthogonal, key: int, first: int) -> torch.Tensor:
+    """A unit with no partner gets independent weights. With zeros, a ReLU would never let it learn."""
+    spare = [row for row, index in enumerate(fill.rows or ()) if not index]
+    count, _, width = matrices.shape
+    values = matrices.new_empty((count, len(spare), width))
+    draw(Shard(values, (first, 0, 0), (first + count, len(spare), width)), key ^ 1, fill.std)
+    matrices[:, spare] = values
+    return matrices
 
 
 def _extent(spread: tuple[int, ...] | None, size: int) -> tuple[int, int]:

@@ -41,7 +41,7 @@ def fill_(
     if not isinstance(std, Real):
         raise GainstageError(f"std must be a number, such as std=0.02; got {std!r}.")
     if seed is None:
-        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        seed = fresh_seed()
     write(tensor, Draw(float(std), distribution), seed=seed, name="")
     return tensor
 
@@ -57,6 +57,11 @@ def write(tensor: torch.Tensor, fill: Fill, *, seed: int, name: str) -> None:
         )
     with torch.inference_mode():
         write_checked(tensor, fill, seed, name)
+
+
+def fresh_seed() -> int:
+    """A seed from torch's global generator, so that `torch.manual_seed` decides it."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 def check_seed(seed: int) -> None:

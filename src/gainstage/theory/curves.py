@@ -65,10 +65,35 @@ class Curve:
         return _slope_if_straight(self(_WORKING_RANGE * 0.7) - self.at(0), _WORKING_RANGE * 0.7)
 
     @cached_property
-    def odd_slope(self) -> float | None:
-        """a, if f(z) − f(−z) = a·z: 1 for ReLU, GELU and SiLU."""
-        z = _WORKING_RANGE / 2
-        return _slope_if_straight(self(z) - self(-z), z) or None
+    def odd_part(self) -> "Curve":
+        """f(z) − f(−z), which is z itself for ReLU, GELU, SiLU and softplus."""
+        with np.errstate(invalid="ignore"):
+            return Curve(self.values - self.values[::-1])
+
+    @cached_property
+    def is_odd(self) -> bool:
+        values = self(_WORKING_RANGE)
+        return bool(np.abs(values + values[::-1]).max() <= 1e-6 * np.abs(values).max() < math.inf)
+
+    @cached_property
+    def linear_reach(self) -> float:
+        """How far from zero the odd part stays as near its tangent as tanh does at 1. 0 if it has none."""
+        z = _POSITIVE[600:2600]
+        with np.errstate(all="ignore"):
+            ratios = self.odd_part(z) / z
+            bent = np.flatnonzero(~(np.abs(ratios / ratios[0] - 1) < 1 - math.tanh(1)))
+        if not abs(ratios[0]) > 0.01 * np.abs(ratios[:1400]).max():
+            return 0.0
+        return float(z[bent[0]]) if bent.size else math.inf
+
+    @cached_property
+    def unit_variance(self) -> float:
+        """The variance of z, between 1/4 and 4, that brings E[f(z)²] nearest to 1."""
+        low, high = 0.25, 4.0
+        for _ in range(24):
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if self.moments(0.0, middle)[1] < 1 else (low, middle)
+        return round(low, 4)
 
     @cached_property
     def negative_slope(self) -> float | None:

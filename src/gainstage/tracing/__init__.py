@@ -8,6 +8,7 @@ from gainstage.tracing.run import LossFunction, Run, traced_run
 from gainstage.tracing.structure import (
     has_lazy_tensors,
     materialize,
+    observed_run,
     trace,
     trace_without_inputs,
     with_shapes,
@@ -22,6 +23,7 @@ __all__ = [
     "as_batch",
     "has_lazy_tensors",
     "materialize",
+    "observed_run",
     "preserved",
     "tensors_in",
     "trace",

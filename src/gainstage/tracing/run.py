@@ -20,6 +20,8 @@ from gainstage.tracing.torch_internals import eager, runnable, shapes_only
 
 LossFunction: TypeAlias = Callable[..., Any]
 
+_REAL_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -110,9 +112,6 @@ def _returned_tensors(output: Any) -> list[Tensor]:
 
 
 def _parameters(model: nn.Module) -> dict[str, ParameterInfo]:
-    names: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
     scripted = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
     hidden = {parameter for module in scripted for parameter in module.parameters(recurse=False)}
     return {
@@ -121,7 +120,7 @@ def _parameters(model: nn.Module) -> dict[str, ParameterInfo]:
             trainable=parameter.requires_grad,
             protected=bool(getattr(parameter, "_no_reinit", False)),
             hidden=parameter in hidden,
-            aliases=tuple(aliases),
+            fillable=parameter.dtype in _REAL_TYPES and parameter.layout == torch.strided,
         )
-        for parameter, (name, *aliases) in names.items()
+        for name, parameter in model.named_parameters()
     }

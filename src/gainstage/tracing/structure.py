@@ -15,6 +15,7 @@ from gainstage.tracing.batches import Batch, as_batch
 from gainstage.tracing.failures import model_failure
 from gainstage.tracing.guesses import likely_inputs
 from gainstage.tracing.preserve import preserved_randomness
+from gainstage.tracing.recorder import Observer
 from gainstage.tracing.run import LossFunction, traced_run
 from gainstage.tracing.torch_internals import runnable
 
@@ -34,7 +35,18 @@ def _unreached(graph: Graph) -> int:
     return sum(info.trainable and name not in reached for name, info in graph.parameters.items())
 
 
-def _trace(model: nn.Module, batch: Batch, loss: LossFunction | None, training: bool | None) -> Graph:
+def observed_run(model: nn.Module, batch: Batch, observer: Observer) -> None:
+    """Shows an observer the model's forward pass as it will be in training."""
+    _trace(model, batch, None, training=True, observer=observer)
+
+
+def _trace(
+    model: nn.Module,
+    batch: Batch,
+    loss: LossFunction | None,
+    training: bool | None,
+    observer: Observer | None = None,
+) -> Graph:
     def prepare(_: Batch) -> None:
         # The same model and batch must give the same graph.
         torch.default_generator.manual_seed(0)
@@ -46,13 +58,13 @@ def _trace(model: nn.Module, batch: Batch, loss: LossFunction | None, training: 
         # Autograd's history shows where hidden code ran, and without the saved tensors it costs no memory.
         with (
             torch.autograd.graph.saved_tensors_hooks(_discard, _refuse),
-            traced_run(model, batch, loss, prepare=prepare) as run,
+            traced_run(model, batch, loss, observer=observer, prepare=prepare) as run,
         ):
             return run.graph
     except GainstageError as error:
         if not isinstance(error.__cause__, _Differentiated) and "saved tensor hooks" not in str(error):
             raise
-    with traced_run(model, batch, loss, prepare=prepare) as run:
+    with traced_run(model, batch, loss, observer=observer, prepare=prepare) as run:
         return run.graph
 
 

@@ -77,10 +77,12 @@ def _gather(graph: Builder, call: Call, intact: Iterable[int], density: float = 
 
 
 @lowers("pad constant_pad_nd interpolate upsample repeat tile repeat_interleave max_unpool1d max_unpool2d")
-def resize(graph: Builder, call: Call) -> Node | list[Node]:
+def resize(graph: Builder, call: Call) -> Node:
     before, after = call.first.shape, call.shape
     shared = range(-min(len(before), len(after)), 0)
-    return _gather(graph, call, intact=(axis for axis in shared if before[axis] == after[axis]))
+    intact = frozenset(axis for axis in shared if before[axis] == after[axis])
+    padding = tuple(map(int, call.get(1, "pad")[-2::-2])) if "pad" in call.name else ()
+    return graph.add(Gather(intact, padding=padding), (graph.node(call.first),), after)
 
 
 @lowers("index_select gather flip sort roll topk take_along_dim")

@@ -1,0 +1,154 @@
+"""`plan` and `init`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from gainstage.anatomy import Anatomy
+from gainstage.errors import GainstageError
+from gainstage.planning.deciding import decide
+from gainstage.planning.entries import Decisions
+from gainstage.planning.options import Globs, Options, Style, choose, require_number
+from gainstage.sampling import apply_fills, inspect_values
+from gainstage.sampling.calibrating import calibrated, input_moments
+from gainstage.sampling.names import spellings
+from gainstage.sampling.writing import check_seed, fresh_seed
+from gainstage.tracing import (
+    Batch,
+    LossFunction,
+    as_batch,
+    has_lazy_tensors,
+    materialize,
+    trace,
+    trace_without_inputs,
+    with_shapes,
+)
+
+Device: TypeAlias = torch.device | str | int | None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan(Decisions):
+    """What each parameter gets and why: a mapping from its name to an entry.
+
+    An entry has `role`, `fan_in`, `fan_out`, `activation`, `scheme`, `std`, `mean` and `reason`. `kept` maps
+    the names left alone on purpose to the reason, and `unknown` those that no rule could place, which are
+    also left alone. Printing a plan shows it as a table.
+    """
+
+    _first_batch: Batch | None = field(default=None)
+
+    def apply(self, model: nn.Module, *, device: Device = None) -> None:
+        """Writes the planned values, the same ones every time, whether or not the model is now sharded.
+
+        A model on the meta device gets its memory on `device`.
+        """
+        if self._first_batch is not None and has_lazy_tensors(model):
+            materialize(model, self._first_batch)
+        fills = {name: entry.fill for name, entry in self.items()}
+        shapes = {name: entry.shape for name, entry in self.items()}
+        apply_fills(model, fills, seed=self.seed, shapes=shapes, device=device)
+
+    def __rich__(self) -> Any:
+        from gainstage.render import plan_view
+
+        return plan_view(self)
+
+    def __repr__(self) -> str:
+        from gainstage.render import as_text
+
+        return as_text(self.__rich__())
+
+
+def plan(
+    model: nn.Module,
+    inputs: Any = None,
+    target: Any = None,
+    *,
+    loss: LossFunction | None = None,
+    scheme: str = "auto",
+    distribution: str | None = None,
+    mode: str | None = None,
+    seed: int | None = None,
+    only: Globs = None,
+    skip: Globs = None,
+    overrides: Mapping[Any, Any] | None = None,
+    calibrate: bool = False,
+    overwrite: bool = False,
+    relu_bias: float = 0.0,
+) -> Plan:
+    """Decides a start for every parameter from one forward pass, and writes nothing.
+
+    `inputs` is a tensor, a tuple of positional arguments, a mapping of keywords or a `DataLoader`, and may
+    be left out where the first layer makes it evident. With `target` and `loss`, the output layer starts
+    at the target's prior. `only`, `skip` and the keys of `overrides` are globs on parameter names.
+    `calibrate` corrects the scales on the batch. Trained weights are refused unless `overwrite` is set.
+
+    >>> model = nn.Sequential(nn.Linear(200, 50), nn.ReLU(), nn.Linear(50, 10))
+    >>> entry = plan(model, torch.randn(8, 200), scheme="he")["0.weight"]
+    >>> entry.fan_in, entry.activation, round(entry.std, 4)
+    (200, 'relu', 0.1)
+    """
+    style = Style(scheme, distribution, mode)
+    require_number("relu_bias", relu_bias)
+    check_seed(0 if seed is None else seed)
+    if inputs is not None:
+        batch = as_batch(model, inputs, target)
+        shaped = with_shapes(model, batch)
+        graph = trace(shaped, batch, loss)
+    elif calibrate or target is not None or loss is not None:
+        raise GainstageError("`target`, `loss` and `calibrate` need a real batch. Pass `inputs` too.")
+    else:
+        shaped = model
+        graph, batch = trace_without_inputs(model)
+    if not graph.parameters:
+        raise GainstageError(
+            "The model has no parameters. If its layers are in a plain list or dict, use nn.ModuleList or "
+            "nn.ModuleDict."
+        )
+
+    options = Options(style, *choose(spellings(shaped), style, only, skip, overrides), relu_bias, overwrite)
+    moments = input_moments(shaped, batch) if calibrate else {}
+    anatomy = Anatomy(graph)
+    decisions, wanted = decide(anatomy, inspect_values(shaped), options, moments)
+    decisions = replace(decisions, seed=fresh_seed() if seed is None else int(seed))
+    if calibrate:
+        decisions = calibrated(shaped, batch, anatomy, decisions, wanted)
+    return Plan(**vars(decisions), _first_batch=None if shaped is model else batch)
+
+
+def init(
+    model: nn.Module,
+    inputs: Any = None,
+    target: Any = None,
+    *,
+    loss: LossFunction | None = None,
+    scheme: str = "auto",
+    distribution: str | None = None,
+    mode: str | None = None,
+    seed: int | None = None,
+    only: Globs = None,
+    skip: Globs = None,
+    overrides: Mapping[Any, Any] | None = None,
+    calibrate: bool = False,
+    overwrite: bool = False,
+    relu_bias: float = 0.0,
+    device: Device = None,
+) -> Plan:
+    """Gives the model a start from which it trains, in place: `plan`, then `Plan.apply`.
+
+    >>> model = nn.Sequential(nn.Linear(200, 50), nn.ReLU(), nn.Linear(50, 10))
+    >>> done = init(model, torch.randn(8, 200), seed=0)
+    >>> done["2.weight"].role, round(model[0].weight.std().item(), 2)
+    ('output', 0.1)
+    """
+    made = plan(
+        model, inputs, target, loss=loss, scheme=scheme, distribution=distribution, mode=mode, seed=seed,
+        only=only, skip=skip, overrides=overrides, calibrate=calibrate, overwrite=overwrite,
+        relu_bias=relu_bias,
+    )  # fmt: skip
+    made.apply(model, device=device)
+    return made

@@ -1,0 +1,98 @@
+"""From an anatomy to a decision for every parameter: planned, kept or unknown."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gainstage.anatomy import UNIT, Anatomy, Layer, Moments
+from gainstage.graph import Shape
+from gainstage.planning import leftovers
+from gainstage.planning.choices import constant_entry
+from gainstage.planning.entries import Decisions, Entry
+from gainstage.planning.keeping import Keeper
+from gainstage.planning.mirrors import find_chains
+from gainstage.planning.options import Options, Style
+from gainstage.planning.planner import Pass, overridden
+from gainstage.planning.ties import Correction, improved, tied_heads
+from gainstage.planning.trained import refuse_to_overwrite, trained_names
+from gainstage.planning.tune import T
+from gainstage.planning.values import Values
+
+
+def decide(
+    anatomy: Anatomy, values: Mapping[str, Values], options: Options, inputs: Mapping[str, Moments]
+) -> tuple[Decisions, dict[Layer, float]]:
+    """The decisions, as yet without a seed, and the mean square wanted of each layer's product."""
+    graph = anatomy.graph
+    kept = _kept(anatomy, values, options)
+    fixed = {
+        name: Moments(values[name].mean, values[name].std ** 2) if name in values else UNIT for name in kept
+    }
+    planned = _settled_pass(anatomy, options, fixed, inputs)
+    entries = planned.entries
+
+    rest = [name for name in graph.parameters if name not in entries and name not in kept]
+    unreached = [name for name in rest if name not in anatomy.uses and not graph.parameters[name].hidden]
+    for name, twin in leftovers.twins(graph, unreached, anatomy.uses).items():
+        if twin in entries:
+            like = replace(
+                entries[twin], reason=f"this batch passes it by; like its neighbours: {entries[twin].reason}"
+            )
+            entries[name] = overridden(like, options.overrides.get(name))
+    for name in rest:
+        if name not in entries and (
+            asked := _as_asked(graph.parameters[name].shape, options.overrides.get(name))
+        ):
+            entries[name] = asked
+    unknown = {name: leftovers.why_unknown(anatomy, name) for name in rest if name not in entries}
+
+    entries = {name: entries[name] for name in graph.parameters if name in entries}
+    if not options.overwrite:
+        refuse_to_overwrite(trained_names(anatomy, values), entries, values)
+    return Decisions(entries, kept, unknown, options.style.scheme, 0, leftovers.notes(graph)), planned.wanted
+
+
+def _as_asked(shape: Shape, style: Style | None) -> Entry | None:
+    """An override that gives a number needs no role."""
+    blank = constant_entry("unknown", shape, 0.0, "")
+    return None if (entry := overridden(blank, style)) is blank else entry
+
+
+def _kept(anatomy: Anatomy, values: Mapping[str, Values], options: Options) -> dict[str, str]:
+    keeper, kept = Keeper(anatomy, values), {}
+    for name, info in anatomy.graph.parameters.items():
+        asked = options.overrides.get(name)
+        explicit = asked and (asked.std is not None or asked.value is not None or name in anatomy.applied)
+        if name in options.excluded:
+            kept[name] = options.excluded[name]
+        elif not info.trainable:
+            kept[name] = "frozen"
+        elif info.protected:
+            kept[name] = "marked _no_reinit"
+        elif not info.fillable:
+            kept[name] = "complex, sparse or quantised, which no scheme here describes"
+        elif not explicit and (reason := keeper.reason(name)):
+            kept[name] = reason
+    for layer in anatomy.layers.values():
+        for weight in layer.weights:
+            if weight.magnitude and weight.name in kept:
+                kept.setdefault(weight.magnitude, f"the magnitude of {weight.name}, which is kept")
+    return kept
+
+
+def _settled_pass(
+    anatomy: Anatomy, options: Options, fixed: Mapping[str, Moments], inputs: Mapping[str, Moments]
+) -> Pass:
+    def is_free(name: str) -> bool:
+        return name not in fixed and options.style_of(name) == Style()
+
+    chains = find_chains(anatomy, is_free)
+    correction = Correction({})
+    planned = Pass(anatomy, options, fixed, inputs, chains, correction).run()
+    for name in (name for name in anatomy.applied if name not in fixed and tied_heads(anatomy, name)):
+        for _ in range(8):
+            may_grow = options.style.scheme == "auto" and correction.growth < T.tie
+            if not (better := improved(anatomy, planned.flow, name, correction, may_grow=may_grow)):
+                break
+            correction = better
+            planned = Pass(anatomy, options, fixed, inputs, chains, correction).run()
+    return planned

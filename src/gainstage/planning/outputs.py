@@ -1,0 +1,86 @@
+"""The output layer, by its loss."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gainstage.anatomy import Anatomy, Layer, criterion_of
+from gainstage.anatomy.walks import affine_factor, affine_run
+from gainstage.graph import Loss, Pointwise
+from gainstage.planning.tune import T
+from gainstage.theory.quadrature import Array
+
+# A batch that shows few of many classes was probably never shuffled.
+_FEWEST_CLASSES = 16
+_SIGNIFICANT = 4.0
+
+
+@dataclass(frozen=True)
+class Aim:
+    """The variance of the layer's product, and its bias: one number, or one for each unit."""
+
+    variance: float
+    reason: str
+    bias: float | Array = 0.0
+    bias_reason: str = ""
+    unit_scales: Array | None = None
+
+
+def output_aim(anatomy: Anatomy, layer: Layer) -> Aim:
+    loss, steps = criterion_of(anatomy.graph, layer) or (Loss("other"), affine_run(anatomy.graph, layer.node))
+    factor = affine_factor(steps)
+    curves = [step.op.curve for step in steps if isinstance(step.op, Pointwise) and not step.op.curve.slope]
+    mean = np.array(loss.target_mean)
+    if mean.size not in (1, layer.width) or not np.isfinite([*loss.target_mean, *loss.target_std]).all():
+        mean = np.array([])
+
+    if loss.expects == "values" and mean.size and not curves:
+        return _regression(mean / factor, np.array(loss.target_std) / factor)
+    # Logits of variance v add v/2 to the first loss.
+    variance = min(T.head * math.log(max(layer.width, 2)), 1.0) / factor**2
+    if loss.expects == "binary logits" or (loss.expects == "probabilities" and curves):
+        if (prior := _binary_prior(mean, loss.samples)) is not None:
+            return Aim(
+                variance, "logits near the prior", prior / factor, "ln(p/(1−p)) of the batch's targets"
+            )
+    elif loss.expects in ("class logits", "log-probabilities") and mean.size > 1:
+        if (prior := _class_prior(mean, loss.samples)) is not None:
+            return Aim(
+                variance,
+                "logits near the prior",
+                prior / factor,
+                "the log of each class's share of the batch",
+            )
+    return Aim(variance, "small outputs, so that a classifier's first loss is near ln C")
+
+
+def _regression(mean: Array, std: Array) -> Aim:
+    std = np.where(std > 0, std, std.max() or 1.0)
+    typical = float(np.sqrt(np.mean(std**2)))
+    reason = f"half the target's spread, {typical:.3g}"
+    return Aim((typical / 2) ** 2, reason, mean, "the target's mean", std / typical if std.size > 1 else None)
+
+
+def _binary_prior(shares: Array, samples: int) -> Array | None:
+    if not shares.size or not (shares.min() >= 0 and shares.max() <= 1 and 0 < shares.mean() < 1):
+        return None
+    if np.abs(shares - 0.5).max() * 2 * math.sqrt(samples) < _SIGNIFICANT:
+        return None
+    # One more positive, at the pooled rate, keeps a label that the batch lacks finite.
+    pooled = shares.mean()
+    extra = 1 / min(pooled, 1 - pooled)
+    smoothed = (shares * samples + pooled * extra) / (samples + extra)
+    prior: Array = np.log(smoothed / (1 - smoothed))
+    return prior
+
+
+def _class_prior(shares: Array, samples: int) -> Array | None:
+    classes = len(shares)
+    chi_square = samples * classes * float(np.sum((shares - 1 / classes) ** 2))
+    uneven = chi_square > classes + 1.5 * _SIGNIFICANT * math.sqrt(2 * classes)
+    if not uneven or np.count_nonzero(shares) < min(classes // 2 + 1, _FEWEST_CLASSES):
+        return None
+    logs = np.log(shares * samples + 0.1)
+    prior: Array = logs - logs.mean()
+    return prior

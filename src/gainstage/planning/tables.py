@@ -1,0 +1,83 @@
+"""Embeddings, learned positions and tokens: what starts a signal, and what is added to it there."""
+
+import math
+
+from gainstage.anatomy import Anatomy, Use
+from gainstage.anatomy.walks import affine_factor, affine_run, is_affine
+from gainstage.graph import Add, Constant, Lookup, Node, Parameter
+from gainstage.planning.entries import Entry
+from gainstage.planning.fills import Draw, Profile
+from gainstage.planning.tune import T
+
+
+def table_entry(anatomy: Anatomy, name: str, use: Use, distribution: str | None, scale: float) -> Entry:
+    """`scale` multiplies every table of the sum, where a tied output layer needs that."""
+    shape = anatomy.graph.parameters[name].shape
+    total = sum_after(anatomy, use.node)
+    terms = _terms(anatomy, total)
+    tables = {node: factor for node, factor in terms.items() if isinstance(node.op, Lookup)}
+    # The content is in the table that is tied, or read for each sample, or read first,
+    # unless something other than a table carries it.
+    content = max(tables, key=lambda node: _rank(anatomy, node), default=None)
+    projected = any(not node.static and node not in tables for node in terms) or content is None
+    fixed = max((math.sqrt(node.op.square) for node in terms if isinstance(node.op, Constant)), default=0.0)
+    width = total.shape[-1] if total.shape else 1
+
+    if projected or content is None:
+        level, reason = T.vpos, "as large as the signal that it joins"
+    elif tables[content] > 1.5 or not (
+        anatomy.sinks[total].normalised
+        or (T.postemb and any(r.skip is total for r in anatomy.residuals.values()))
+    ):
+        level, reason = min(tables[content], 1.0) if anatomy.sinks[total].normalised else 1.0, "unit variance"
+    elif fixed > 0.1:
+        level, reason = 1.0, "unit variance, like the fixed values added to it"
+    else:
+        level, reason = T.emb * width**-0.5, "rows of unit length, since a norm follows"
+    if not projected and use.node is not content:
+        level, reason = level * T.pos, "fainter than the embedding that it is added to"
+    factor = abs(use.factor) * tables.get(use.node, 1.0)
+    if abs(factor - 1) > 1e-3:
+        reason += f", after its factor of {factor:.3g}"
+    if scale != 1:
+        reason = "tied to the output layer: one scale that keeps the first loss near ln C"
+
+    std, profile = scale * level / factor, None
+    lookups = [other.node.op for other in anatomy.uses[name] if isinstance(other.node.op, Lookup)]
+    if (padding := lookups[0].padding_row if lookups else None) is not None:
+        profile = Profile(0, (1.0,) * padding + (0.0,) + (1.0,) * (shape[0] - padding - 1))
+        reason += "; the padding row stays zero"
+    fans = (1, shape[-1]) if lookups else (None, None)
+    fill = Draw(std, distribution or "normal", profile)
+    return Entry(use.role, fill.distribution, std, reason, shape, fill, fan_in=fans[0], fan_out=fans[1])
+
+
+def _rank(anatomy: Anatomy, lookup: Node) -> tuple[bool, int, int]:
+    table = anatomy.graph[lookup.inputs[0]]
+    tied = isinstance(table.op, Parameter) and table.op.name in anatomy.applied
+    return tied, math.prod(lookup.shape), -lookup.id
+
+
+def sum_after(anatomy: Anatomy, node: Node) -> Node:
+    """Where a table and everything that is added to it have come together."""
+    graph = anatomy.graph
+    while True:
+        node = affine_run(graph, node)[-1]
+        after = graph.consumers(node)
+        if len(after) != 1 or not isinstance(after[0].op, Add) or after[0].id in anatomy.residuals:
+            return node
+        node = after[0]
+
+
+def _terms(anatomy: Anatomy, total: Node) -> dict[Node, float]:
+    """What a sum is made of, each with the factor that it gets on the way."""
+    graph, terms = anatomy.graph, {}
+    waiting = [(total, 1.0)]
+    for node, factor in waiting:
+        summed = isinstance(node.op, Add) and node.id not in anatomy.residuals
+        if node.static or not (summed or is_affine(graph, node)) or len(waiting) > 64:
+            terms[node] = factor
+        else:
+            sources = graph.inputs(node) if summed else graph.signals(node)
+            waiting.extend((source, factor * affine_factor([node])) for source in sources)
+    return terms

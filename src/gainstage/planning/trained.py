@@ -1,0 +1,117 @@
+"""Refuses to overwrite weights that someone has trained."""
+
+from collections.abc import Collection, Mapping
+from itertools import accumulate
+from os.path import commonprefix
+
+from gainstage.anatomy import Anatomy
+from gainstage.errors import GainstageError
+from gainstage.planning.values import Values
+
+_MOST_PATTERNS = 12
+
+
+def trained_names(anatomy: Anatomy, values: Mapping[str, Values]) -> set[str]:
+    """The parameters that appear to hold the result of training.
+
+    Only a matrix can show that, and not every trained one does, so the others go by their neighbours.
+    """
+    shown = {name for name, found in values.items() if found.trained}
+    unfilled = [
+        name for name in anatomy.applied if name in values and (values[name].garbage or values[name].zero)
+    ]
+    if not shown or (len(unfilled) >= len(shown) and not any(values[name].loaded for name in shown)):
+        # Memory that was never filled can hold anything, old weights included.
+        return set()
+    trained = shown | {name for name, found in values.items() if found.loaded}
+    matrices = [name for name in anatomy.uses if name in values and _is_matrix(anatomy, name)]
+    trained |= _among_trained(anatomy, matrices, shown, values)
+    adapters = {name for name in matrices if name not in trained and _is_adapter(anatomy, name)}
+
+    previous = None
+    for name in anatomy.uses:
+        if name in values and name not in adapters:
+            if _is_matrix(anatomy, name):
+                previous = name
+            elif (
+                not values[name].constant
+                and (_weight_for(anatomy, name) or previous or matrices[0]) in trained
+            ):
+                trained.add(name)
+    return {name for name in trained if not values[name].constant}
+
+
+def _is_matrix(anatomy: Anatomy, name: str) -> bool:
+    return name in anatomy.applied or sum(size > 1 for size in anatomy.graph.parameters[name].shape) > 1
+
+
+def _is_adapter(anatomy: Anatomy, name: str) -> bool:
+    return any(
+        anatomy.outlets[layer][0].role.startswith("adapter") for layer in anatomy.applied.get(name, ())
+    )
+
+
+def _weight_for(anatomy: Anatomy, bias: str) -> str | None:
+    owners = (anatomy.layers.get(use.owner.id) for use in anatomy.uses[bias] if use.owner)
+    return next((layer.weights[0].name for layer in owners if layer), None)
+
+
+def _among_trained(
+    anatomy: Anatomy, matrices: list[str], shown: set[str], values: Mapping[str, Values]
+) -> set[str]:
+    """Matrices that show nothing themselves, but lie between or beside those that do."""
+    parameters = anatomy.graph.parameters
+    # What is trainable among frozen weights was put there to be trained.
+    anchors = [name in shown and parameters[name].trainable for name in matrices]
+    before, after = accumulate(anchors, max), list(accumulate(reversed(anchors), max))[::-1]
+    parts = {_part(name, matrices) for name, anchor in zip(matrices, anchors, strict=True) if anchor}
+    found = set()
+    for name, behind, ahead in zip(matrices, before, after, strict=True):
+        is_head = any(anatomy.outlets[layer][0].role == "output" for layer in anatomy.applied.get(name, ()))
+        unreadable = values[name].trained is None and ahead
+        if (behind and ahead) or unreadable or (_part(name, matrices) in parts and not is_head):
+            found.add(name)
+    return {name for name in found if not _is_adapter(anatomy, name)}
+
+
+def _part(name: str, names: list[str]) -> str:
+    """The top-level module that holds a parameter, below any that hold the whole model."""
+    depth = len(commonprefix([names[0], names[-1]]).split("."))
+    return ".".join(name.split(".")[:depth])
+
+
+def refuse_to_overwrite(
+    trained: Collection[str], written: Collection[str], values: Mapping[str, Values]
+) -> None:
+    lost = [name for name in written if name in trained]
+    if not lost:
+        return
+    fresh = [
+        name for name in written if name not in trained and not (name in values and values[name].constant)
+    ]
+    patterns = _patterns(lost, fresh)
+    if not fresh:
+        choice = "Nothing here needs a start, so leave init out (or pass skip='*')"
+    elif len(patterns) <= _MOST_PATTERNS or len(patterns) <= len(_patterns(fresh, lost)):
+        choice = (
+            f"To keep them and start the rest, pass skip={patterns[0] if len(patterns) == 1 else patterns!r}"
+        )
+    else:
+        choice = f"To keep them, skip= them or name the rest: only={_patterns(fresh, lost)!r}"
+    raise GainstageError(
+        f"{len(lost)} of the {len(written)} parameters to be written look trained, such as {lost[0]!r}. "
+        f"Nothing was written. {choice}. To start from scratch, pass overwrite=True."
+    )
+
+
+def _patterns(names: list[str], others: list[str]) -> list[str]:
+    """The fewest globs on whole modules that match all of `names` and none of `others`."""
+
+    def prefixes(name: str) -> list[str]:
+        return list(accumulate(part + "." for part in name.split(".")[:-1]))
+
+    mixed = {prefix for name in others for prefix in prefixes(name)}
+    widest = (
+        next((prefix + "*" for prefix in prefixes(name) if prefix not in mixed), name) for name in names
+    )
+    return list(dict.fromkeys(widest))

@@ -1,0 +1,58 @@
+"""Reads what parameters hold: constants, garbage, a fresh draw, or the marks of training."""
+
+import math
+
+import numpy as np
+import torch
+from torch import nn
+
+from gainstage.planning.values import Values
+from gainstage.sampling.shards import Shard
+from gainstage.sampling.training_marks import follows_a_formula, shows_training
+
+_SIDE = 256
+_LONG_SIDE = 1024
+_IMPLAUSIBLE = 1e6
+
+
+def inspect_values(model: nn.Module) -> dict[str, Values]:
+    """A summary of each parameter that has values. It reads a corner of each, whatever the model's size."""
+    with torch.no_grad():
+        return {
+            name: _inspect(local, bool(getattr(parameter, "_is_hf_initialized", False)))
+            for name, parameter in model.named_parameters()
+            if not parameter.is_meta and parameter.layout == torch.strided and not parameter.is_complex()
+            if (local := Shard.of(parameter).values.detach()).numel()
+        }
+
+
+def _corner(tensor: torch.Tensor) -> torch.Tensor:
+    """Up to 256 whole short sides of a tensor read as a matrix, the short side first."""
+    tensor = tensor.squeeze()
+    if tensor.ndim < 2:
+        return tensor.reshape(1, -1)[:, : _SIDE * _SIDE]
+    if tensor.ndim == 3 and min(tensor.shape[1:]) >= 32:
+        tensor = tensor[0]
+    matrix = tensor[:_LONG_SIDE].flatten(1)[:, :_LONG_SIDE]
+    return (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[:_SIDE]
+
+
+def _inspect(tensor: torch.Tensor, loaded: bool) -> Values:
+    corner = _corner(tensor).to("cpu", torch.float32)
+    sample = corner.numpy()
+    low, high = float(sample.min()), float(sample.max())
+    if low == high and corner.numel() < tensor.numel():
+        low, high = map(float, tensor.aminmax())
+    largest = max(-low, high)
+    if not largest < _IMPLAUSIBLE or low != low or 0 < largest < 1e-20:
+        return Values(0.0, 1.0, math.inf, garbage=True)
+    if low == high:
+        return Values(low, 0.0, largest, constant=True, loaded=loaded)
+    mean, std = float(sample.mean()), float(sample.std())
+    if len(sample) == 1:
+        return Values(mean, std, largest, loaded=loaded)
+    rows = tensor.squeeze()[:_SIDE].flatten(1)[:, : 8 * _LONG_SIDE]
+    designed = largest <= 1 and follows_a_formula(rows[:16].to("cpu", torch.float32).numpy())
+    whole = tensor.ndim == 2 and max(tensor.shape) <= _LONG_SIDE
+    trained = None if designed else shows_training(np.ascontiguousarray(sample), whole)
+    return Values(mean, std, largest, trained=trained, loaded=loaded, designed=designed)
