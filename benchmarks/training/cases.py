@@ -33,7 +33,10 @@ class Case:
     transformer: bool = False
 
     def offers(self, start):
-        """Where a case has no recipe of its own, He or Xavier is the recipe."""
+        # Both packages take minutes to start 1,000 layers, and that target names no contender.
+        if self.family == VERY_DEEP and start in ("lsuv", "anyinit"):
+            return False
+        # Where a case has no recipe of its own, He or Xavier is the recipe.
         return start != "recipe" or self.recipe is not None
 
 

@@ -11,7 +11,8 @@ from benchmarks.training.verdicts import TARGETS
 
 LEGEND = (
     "Steps to the goal: the median of three seeds, or – for not within the budget. In brackets, the best "
-    "learning rate. A start that ends at twice the goal's error or more, at every rate, runs on one seed."
+    "learning rate. A start that ends at twice the goal's error or more, at every rate, runs on one seed. "
+    "An empty cell was not run."
 )
 MARKERS = dict(zip(STARTS, "xs^vDo", strict=True))
 
@@ -90,7 +91,7 @@ def _panel(axes, family, rows):
     if family == CONVERGED:
         axes.set_xlabel("Final held-out error, %")
     else:
-        axes.set(xscale="log", xlim=(2, 2 * never), xlabel="Steps to the goal (shaded: never arrives)")
+        axes.set(xscale="log", xlim=(0.9, 2 * never), xlabel="Steps to the goal (shaded: never arrives)")
         axes.axvspan(never / 1.15, 2 * never, color="0.92")
     axes.set_title(family, loc="left")
     axes.set_yticks(range(len(rows)), [f"{case.name}, {optimizer}" for case, optimizer in rows], fontsize=8)

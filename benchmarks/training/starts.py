@@ -22,7 +22,7 @@ def started(case, start, seed):
 
 
 # A sweep asks for one start many times, and the peers' cost grows with the square of the depth.
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=3)
 def _started(case, start, seed):
     torch.manual_seed(seed)
     model = case.build()
