@@ -1,22 +1,40 @@
 """Results that print themselves, show in a notebook and save."""
 
-from dataclasses import fields
+import os
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
 
 from rich.console import RenderableType
 
 from gainstage.checkup.results import Checkup, History
-from gainstage.render import as_text
+from gainstage.render import as_text, saving
+from gainstage.render.charts import Subject
 from gainstage.render.reports import checkup_view, history_view
 
 
-class Presented:
+class Presented(ABC):
     """One result in every form: text, Rich, HTML, a picture and JSON."""
 
-    def __rich__(self) -> RenderableType:
-        raise NotImplementedError
+    @abstractmethod
+    def __rich__(self) -> RenderableType: ...
 
     def __repr__(self) -> str:
         return as_text(self.__rich__())
+
+    def _repr_html_(self) -> str:
+        from gainstage.render.pages import fragment
+
+        return fragment(cast(Subject, self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the file whole or not at all, in the format that its suffix names.
+
+        `.html` is one page that needs no network. `.png`, `.svg` and `.pdf` hold the charts of signal and
+        gradient. `.json` holds `to_dict()`.
+        """
+        saving.save(cast(Subject, self), Path(path).expanduser())
 
 
 class Report(Presented, Checkup):
@@ -27,9 +45,7 @@ class Report(Presented, Checkup):
 
     def compared_with(self, before: Checkup) -> "Report":
         """This report, with an earlier one drawn beside it in pages and pictures."""
-        return Report(
-            **{item.name: getattr(self, item.name) for item in fields(Checkup)} | {"before": before}
-        )
+        return replace(self, before=before)
 
 
 class WatchReport(Presented, History):

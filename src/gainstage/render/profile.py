@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rich.console import Group, RenderableType
-from rich.progress_bar import ProgressBar
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Column
 from rich.text import Text
 
 from gainstage.checkup.results import LayerRow
-from gainstage.render.text import number, plain, table
+from gainstage.render.text import number, plain, shortened, table
 from gainstage.render.wording import label, signal
 
 _ALL_ROWS = 14
@@ -18,6 +17,17 @@ _SPACED_ROWS = 7
 _NAME_WIDTH = 30
 # On a scale any finer, the ripple of a healthy model would look like a cliff.
 _FEWEST_DECADES = 6
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A share of the cell's width. Rich's own bars have a track, or no form in ASCII."""
+
+    share: float
+    style: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Text(("=" if options.ascii_only else "━") * round(self.share * options.max_width), self.style)
 
 
 @dataclass(frozen=True)
@@ -36,11 +46,7 @@ class LogScale:
     def bar(self, value: float | None, style: str) -> RenderableType:
         if not value or not math.isfinite(value):
             return ""
-        return bar((math.log10(value) - self.low) / (self.high - self.low), style)
-
-
-def bar(share: float, style: str) -> ProgressBar:
-    return ProgressBar(1, share, style="conceal", complete_style=style, finished_style=style)
+        return Bar((math.log10(value) - self.low) / (self.high - self.low), style)
 
 
 def spaced(total: int, most: int) -> list[int]:
@@ -76,7 +82,7 @@ def depth_profile(layers: Sequence[LayerRow], first_abnormal: int | None = None)
 
 
 def _telling_rows(layers: Sequence[LayerRow], first_abnormal: int | None) -> list[int]:
-    """Evenly spaced layers, and those whose absence would mislead: the first to fail, and any spike or dip."""
+    """Evenly spaced layers, the first to fail, and any spike or dip that those would hide."""
     if len(layers) <= _ALL_ROWS:
         return list(range(len(layers)))
     shown = set(spaced(len(layers), _SPACED_ROWS))
@@ -93,9 +99,7 @@ def _telling_rows(layers: Sequence[LayerRow], first_abnormal: int | None) -> lis
 
 
 def _name(row: LayerRow, marked: bool) -> Text:
-    name = label(row)
-    if len(name) > _NAME_WIDTH:
-        name = "..." + name[3 - _NAME_WIDTH :]
+    name = shortened(label(row), _NAME_WIDTH)
     text = plain(f"> {name}", "bold red") if marked else plain(f"  {name}")
     if len(name) + len(row.kind) < _NAME_WIDTH and not name.endswith(row.kind):
         text += plain(f" {row.kind}", "dim")

@@ -1,7 +1,6 @@
 """Check-ups in the terminal: the verdict, then the findings, then the evidence."""
 
 from collections.abc import Iterable, Iterator
-from statistics import median
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -25,9 +24,8 @@ def checkup_view(checkup: Checkup) -> RenderableType:
         parts += ["", _finding(finding)]
     if checkup.layers:
         parts += ["", depth_profile(checkup.layers, checkup.first_abnormal)]
-    if values := checkup.jacobian:
-        spread = f"{number(values[-1])} to {number(values[0])}, median {number(median(values))}"
-        parts += ["", Text(f"Singular values of the input-output Jacobian: {spread}.")]
+    if checkup.jacobian:
+        parts += ["", Text(wording.jacobian_summary(checkup))]
     parts += _section("Not checked", checkup.unchecked)
     return Group(*parts)
 

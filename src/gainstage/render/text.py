@@ -25,6 +25,11 @@ def printable(words: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], words)
 
 
+def shortened(name: str, width: int) -> str:
+    """A name's end, which tells layers apart better than its beginning."""
+    return name if len(name) <= width else "..." + name[3 - width :]
+
+
 def plain(words: str, style: str = "") -> Text:
     return Text(printable(words), style, overflow="fold")
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from gainstage.checkup.results import Change, Checkup, Finding, History, LayerRow
@@ -53,6 +54,12 @@ def place(finding: Finding) -> str:
 def before_summary(before: Checkup) -> str:
     faults = [f"{found.code} at {found.where or 'the model'}" for found in before.findings]
     return "; ".join(faults) or "no findings"
+
+
+def jacobian_summary(checkup: Checkup) -> str:
+    if not (values := checkup.jacobian):
+        return ""
+    return f"Singular values of the input-output Jacobian: {span(values)}, median {number(median(values))}."
 
 
 def change_lines(changes: Iterable[Change]) -> list[str]:
