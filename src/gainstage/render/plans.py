@@ -36,19 +36,21 @@ def _table(decisions: Decisions) -> Table:
         entry = decisions[name]
         return f"{entry.role} {entry.scheme} {entry.reason}"
 
-    rows = table(Column("parameter", max_width=32), Column("gets", no_wrap=True), Column("why", ratio=1))
-    rows.expand = True
+    # Real names fill half a line, so the reason goes under the name rather than beside it.
+    rows = table(Column("parameter, and why", overflow="fold"), Column("gets", no_wrap=True))
     for names in fold(decisions, treatment):
         entries = [decisions[name] for name in names]
         why = plain(f"{entries[0].role}: ", "dim") + _reason(names, [entry.reason for entry in entries])
-        rows.add_row(plain(folded_name(names), "bold"), plain(_values(entries)), why)
+        rows.add_row(
+            Group(plain(folded_name(names), "bold"), Padding.indent(why, 2)), plain(_values(entries))
+        )
     return rows
 
 
 def _values(entries: list[Entry]) -> str:
     drawn = any(entry.std for entry in entries)
     values = [entry.std if drawn else entry.mean for entry in entries]
-    return f"{entries[0].scheme}\nstd {span(values)}" if drawn else span(values)
+    return f"std {span(values)}\n{entries[0].scheme}" if drawn else span(values)
 
 
 def _left_alone(title: str, style: str, reasons: Mapping[str, str]) -> Iterator[RenderableType]:

@@ -55,7 +55,8 @@ def _finding(finding: Finding, prefix: str = "") -> RenderableType:
 def _section(title: str, lines: Iterable[str]) -> Iterator[RenderableType]:
     items = [Padding.indent(plain(line), 2) for line in lines]
     if items:
-        yield from ("", Text(title, "bold"), *items)
+        yield ""
+        yield Group(Text(title, "bold"), *items)
 
 
 def _by_step(samples: list[Sample]) -> Table:
