@@ -299,7 +299,9 @@ class Graph:
     def _consumers(self) -> dict[int, list[Node]]:
         live = {*self.outputs, self.loss}
         for node in reversed(self.nodes):
-            if node.id in live or isinstance(node.op, Product | Convolution | Lookup | Recurrent | Loss):
+            # A layer counts, bias and all, even if nothing reads its result.
+            made_by = self.nodes[node.inputs[0]].op if isinstance(node.op, Add) else node.op
+            if node.id in live or isinstance(made_by, Product | Convolution | Lookup | Recurrent | Loss):
                 live.update((node.id, *node.inputs))
         consumers: dict[int, list[Node]] = {}
         for node in self.nodes:

@@ -55,15 +55,16 @@ def test_axes_and_blocks_say_where_the_matrices_lie():
     assert len(matrices[:, 0, 0].unique()) == 6
 
 
-def test_signed_indices_mirror_and_leave_zeros():
+def test_signed_indices_mirror_leave_empty_columns_and_free_a_spare_row():
     centre_taps = tuple(index * (tap == 1) for index in (1, 2, 3, -1, -2, -3) for tap in range(3))
     tensor = written((5, 6, 3), (0,), (1, 2), rows=(1, 2, -1, -2, 0), columns=centre_taps)
     small = tensor[:2, :3, 1]
     expected = torch.zeros(5, 6, 3)
     expected[:4, :, 1] = torch.kron(torch.tensor([[1.0, -1], [-1, 1]]), small.contiguous())
-    assert torch.equal(tensor, expected)
+    assert torch.equal(tensor[:4], expected[:4])
     assert_orthogonal(small, small.square().mean().sqrt())
-    assert tensor.square().mean().sqrt() == pytest.approx(0.1)
+    assert tensor[:4].square().mean().sqrt() == pytest.approx(0.1)
+    assert len(tensor[4].abs().unique()) == tensor[4].numel()
 
 
 def test_the_callers_modes_change_no_bit():

@@ -65,6 +65,9 @@ class Flow:
     def __getitem__(self, node: Node) -> Moments:
         return self.moments[node.id]
 
+    def parameter(self, name: str) -> Moments:
+        return self._parameters.get(name, UNIT)
+
     def run(self) -> "Flow":
         for node in self._graph:
             self.advance(node)
@@ -104,7 +107,7 @@ class Flow:
             case ops.Move() | ops.Detach() | ops.Lookup():
                 return given[0]
             case ops.Parameter(name):
-                return self._parameters.get(name, UNIT)
+                return self.parameter(name)
             case ops.Input(name):
                 return self._inputs.get(name, UNIT)
             case ops.Constant(mean, square):

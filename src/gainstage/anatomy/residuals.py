@@ -116,7 +116,11 @@ def _ends(
             continue
         seen.add(node.id)
         scaled = isinstance(node.op, Multiply) and _has_learned_factor(graph, node)
-        if node.id in layers or scaled or isinstance(node.op, Norm | Recurrent):
+        if scaled:
+            ends.append(node)
+            # A learned scale keeps its own value, so the weight before it ends the branch too.
+            waiting.extend([] if norm_behind(graph, node) else graph.signals(node))
+        elif node.id in layers or isinstance(node.op, Norm | Recurrent):
             ends.append(node)
         elif node.id in inner and inner[node.id].projected:
             waiting.append(inner[node.id].skip)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from gainstage.anatomy.layers import Layer
-from gainstage.anatomy.walks import affine_run, before_affine
+from gainstage.anatomy.walks import affine_factor, affine_run, before_affine, is_affine
 from gainstage.graph import (
     Add,
     Choose,
@@ -18,6 +18,7 @@ from gainstage.graph import (
     Node,
     Norm,
     Opaque,
+    Parameter,
     Pointwise,
     Product,
     Recurrent,
@@ -77,11 +78,10 @@ class UseFinder:
                 return "function argument", None
             case Lookup():
                 return self._table(consumer)
-            case Multiply() if (
-                isinstance((norm := self._unmoved(other)).op, Norm) and other.shape == consumer.shape
-            ):
-                # After a norm to unit length, the factor is a temperature.
-                return ("norm gain", norm) if abs(norm.op.rms - 1) < 0.1 else ("scale", None)
+            case Multiply() if consumer.static and _is_a_direction(self._graph, other):
+                return None
+            case Multiply() if other.shape == consumer.shape and (norm := self._unit_norm(other)):
+                return "norm gain", norm
             case Multiply() if not consumer.static:
                 return "scale", None
             case Add() if not consumer.static or self._static_norm(other):
@@ -96,15 +96,21 @@ class UseFinder:
                 return "opaque", None
         if (layer := self._layers.get(consumer.id)) is not None and layer.signal is node:
             return "token", None
-        weights = [weight.path[0] for weight in layer.weights] if layer else []
-        if not consumer.static and not isinstance(consumer.op, Recurrent) and parameter not in weights:
+        weights = (
+            {name for weight in layer.weights for name in (weight.name, weight.magnitude)} if layer else ()
+        )
+        is_weight = isinstance(parameter.op, Parameter) and parameter.op.name in weights
+        if not (consumer.static or is_weight or isinstance(consumer.op, Recurrent)):
             return "function argument", None
         return None
 
-    def _unmoved(self, node: Node) -> Node:
-        while isinstance(node.op, Move):
-            node = self._graph[node.inputs[0]]
-        return node
+    def _unit_norm(self, node: Node) -> Node | None:
+        """The norm to unit size whose output this is. After any other, a factor is a temperature."""
+        path = [node]
+        while isinstance(path[-1].op, Move | Pointwise) and is_affine(self._graph, path[-1]):
+            path.append(self._graph[path[-1].inputs[0]])
+        op = path[-1].op
+        return path[-1] if isinstance(op, Norm) and abs(op.rms * affine_factor(path) - 1) < 0.1 else None
 
     def _static_norm(self, node: Node) -> Node | None:
         """The norm behind a gain, where what is normalised is itself learned."""
@@ -138,6 +144,11 @@ class UseFinder:
                 if layer and _has_a_bias_for_each(layer, self._graph[lookup.inputs[0]]):
                     return "bias", layer.node
         return "embedding", None
+
+
+def _is_a_direction(graph: Graph, node: Node) -> bool:
+    """A parameter scaled to unit length, as weight norm does. What multiplies it is its magnitude."""
+    return isinstance(node.op, Norm) and node.op.rms < 0.9 and isinstance(graph[node.inputs[0]].op, Parameter)
 
 
 def _has_a_bias_for_each(layer: Layer, parameter: Node) -> bool:

@@ -45,3 +45,9 @@ class Anatomy:
         for node in graph:
             if isinstance(node.op, Parameter) and node.op.registered:
                 self.uses.setdefault(node.op.name, []).extend(uses.uses(node))
+        self.biases: dict[Layer, tuple[str, Use]] = {
+            self.layers[use.owner.id]: (name, use)
+            for name, found in self.uses.items()
+            for use in found
+            if use.role == "bias" and use.owner
+        }

@@ -113,7 +113,7 @@ def plan(
     options = Options(style, *choose(spellings(shaped), style, only, skip, overrides), relu_bias, overwrite)
     moments = input_moments(shaped, batch) if calibrate else {}
     anatomy = Anatomy(graph)
-    decisions, wanted = decide(anatomy, inspect_values(shaped), options, moments)
+    decisions, wanted = decide(anatomy, inspect_values(shaped, anatomy), options, moments)
     decisions = replace(decisions, seed=fresh_seed() if seed is None else int(seed))
     if calibrate:
         decisions = calibrated(shaped, batch, anatomy, decisions, wanted)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from gainstage.anatomy import Anatomy, Flow, Layer, Outlet, Residual
 from gainstage.anatomy.walks import affine_factor, affine_run, before_affine
-from gainstage.graph import Input, Pointwise
+from gainstage.graph import Input, Multiply, Pointwise
 from gainstage.planning.choices import Choice, plain_orthogonal
 from gainstage.planning.mirrors import Chains
 from gainstage.planning.outputs import output_aim
+from gainstage.planning.tables import sum_after
 from gainstage.planning.tune import T
 from gainstage.theory.curves import Curve
 
@@ -79,7 +80,7 @@ class Auto:
                 choice, reason=f"{how} the signal through {depth} layers of {curve.name} unchanged"
             )
             if curve.odd_part.slope is None and not outlet.sink.normalised:
-                faint = min(curve.linear_reach, 2.0) / math.sqrt(depth)
+                faint = T.faint * min(curve.linear_reach, 2.0) / math.sqrt(depth)
                 choice = replace(choice, std=faint, reason=f"{choice.reason}, faint enough to stay linear")
         mirrored = paired or layer.weights[0].name in self._chains.readers
         return replace(choice, scheme="mirrored" if mirrored else "orthogonal", structure=structure)
@@ -122,11 +123,12 @@ class Auto:
                 min(activation_variance(curve), T.gated), f"a {curve.name if curve else 'plain'} gate"
             )
         if curve is None:
-            return _aim(1.0, "no activation follows: unit variance")
+            return _aim(T.level if outlet.sink.normalised else 1.0, "no activation follows: unit variance")
         return _aim(activation_variance(curve), f"the variance that {curve.name} needs")
 
     def _starts_stream(self, layer: Layer) -> bool:
-        return self._anatomy.outlets[layer][0].activation is None
+        total = sum_after(self._anatomy, layer.node)
+        return any(node.id in self._anatomy.residuals for node in self._anatomy.graph.consumers(total))
 
     def _adjusts_a_default(self, layer: Layer) -> bool:
         """Some of its units are used as 1 + scale."""
@@ -137,16 +139,30 @@ class Auto:
         ]
         return any(curve.slope and curve.at(0) for curve in curves)
 
+    def _damping(self, layer: Layer) -> float:
+        """What the fixed factors and learned scales after a layer multiply it by."""
+        graph, run = self._anatomy.graph, affine_run(self._anatomy.graph, layer.node)
+        sides = [
+            side
+            for node in run
+            if isinstance(node.op, Multiply)
+            for side in graph.inputs(node)
+            if side.static
+        ]
+        scales = (
+            self._flow.parameter(name).square for side in sides for name in graph.parameters_behind(side)
+        )
+        return affine_factor(run) * math.sqrt(math.prod(scales))
+
     def _in_branch(self, layer: Layer, outlet: Outlet, residual: Residual) -> Choice:
         branches, curve = len(residual.stream.residuals), outlet.activation
         if outlet.role == "branch end" and outlet.residual:
             count = len(outlet.residual.stream.residuals)
-            variance = branch_variance(self._flow, outlet.residual, T.end * self._growth) / len(
-                outlet.residual.ends
-            )
-            damping = min(affine_factor(affine_run(self._anatomy.graph, layer.node)), 1.0)
+            variance = branch_variance(self._flow, outlet.residual, T.end * self._growth)
+            damping = max(self._damping(layer), 1e-9)
             return _aim(
-                min(variance / damping**2, 1.0), f"ends one of {count} {outlet.residual.placement} branches"
+                min(variance / damping**2, max(variance, 1.0)),
+                f"ends one of {count} {outlet.residual.placement} branches",
             )
         if self._adjusts_a_default(layer) and any(
             o.role == "modulation" for o in self._anatomy.outlets[layer]

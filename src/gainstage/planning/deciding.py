@@ -43,11 +43,20 @@ def decide(
             asked := _as_asked(graph.parameters[name].shape, options.overrides.get(name))
         ):
             entries[name] = asked
-    unknown = {name: leftovers.why_unknown(anatomy, name) for name in rest if name not in entries}
+    idle = [name for name in unreached if name not in entries and name in values and not values[name].garbage]
+    if idle:
+        kept.update(
+            dict.fromkeys(leftovers.idle_tokens(graph, idle), "a token that this batch does not call for")
+        )
+    unknown = {
+        name: leftovers.why_unknown(anatomy, name)
+        for name in rest
+        if name not in entries and name not in kept
+    }
 
     entries = {name: entries[name] for name in graph.parameters if name in entries}
     if not options.overwrite:
-        refuse_to_overwrite(trained_names(anatomy, values), entries, values)
+        refuse_to_overwrite(trained_names(anatomy, values, kept), entries, values)
     return Decisions(entries, kept, unknown, options.style.scheme, 0, leftovers.notes(graph)), planned.wanted
 
 

@@ -75,7 +75,9 @@ class Keeper:
             return "a prior on the output"
         sink = self._anatomy.sinks[use.node]
         if sink.kind == "activation" and isinstance(sink.node.op, Pointwise):
-            # An activation that feeds the next layer is a plain unit. One that multiplies a signal is a gate.
-            controls = self._anatomy.sinks[sink.node].kind in ("product", "modulation")
-            return "sets how far a gate is open" if controls and abs(values.mean) > 0.1 else None
-        return "sets how far a gate is open" if sink.kind == "modulation" and values.constant else None
+            # A function of one sign that feeds no layer is a gate, a rate or a step size.
+            after = self._anatomy.sinks[sink.node]
+            feeds_layer = after.kind == "output" or after.node.id in self._anatomy.layers
+            controls = sink.node.op.curve.at(-3) * sink.node.op.curve.at(3) > 0 and not feeds_layer
+            return "sets a gate or a rate" if controls else None
+        return "sets a gate or a rate" if sink.kind == "modulation" and values.constant else None

@@ -1,5 +1,6 @@
 """Parameters that the run did not reach or that no rule placed."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 
@@ -21,6 +22,22 @@ def twins(graph: Graph, unreached: Iterable[str], reached: Iterable[str]) -> dic
     return {
         name: twin for name in unreached if (twin := next(filter(None, map(known.get, places(name))), None))
     }
+
+
+def idle_tokens(graph: Graph, unreached: Iterable[str]) -> list[str]:
+    """Unreached vectors as wide as the signal in a module that did run, such as a token for masked inputs."""
+    widths = {
+        (owner, node.shape[-1]) for node in graph if len(node.shape) > 2 for owner in _owners(node.module)
+    }
+    return [
+        name
+        for name in unreached
+        if (name.rpartition(".")[0], math.prod(graph.parameters[name].shape)) in widths
+    ]
+
+
+def _owners(module: str) -> tuple[str, str]:
+    return module, module.rpartition(".")[0]
 
 
 def why_unknown(anatomy: Anatomy, name: str) -> str:

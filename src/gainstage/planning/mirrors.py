@@ -39,7 +39,11 @@ class Chains:
 def find_chains(anatomy: Anatomy, is_free: Callable[[str], bool]) -> Chains:
     """`is_free` says whether a parameter is this scheme's to decide."""
     chains = Chains(depths=_depths(anatomy))
-    deep = [layer for layer, depth in chains.depths.items() if depth >= T.mindepth and T.mirror]
+    deep = [
+        layer
+        for layer, depth in chains.depths.items()
+        if depth >= T.mindepth and T.mirror and (T.bnmirror or not anatomy.outlets[layer][0].sink.normalised)
+    ]
     for layer in deep:
         if obstacle := _own_obstacle(anatomy, layer, is_free):
             chains.obstacles[layer] = obstacle

@@ -8,6 +8,7 @@ import numpy as np
 
 from gainstage.anatomy import Anatomy, Flow, Layer, Moments, Outlet, Use, Weight
 from gainstage.anatomy.units import Labels
+from gainstage.anatomy.walks import before_affine
 from gainstage.graph import Parameter, Recurrent
 from gainstage.planning.auto import Auto, activation_variance, branch_variance
 from gainstage.planning.choices import Choice, Part, constant_entry, weight_entry
@@ -45,12 +46,7 @@ class Pass:
         self._correction = correction
         self._moments = dict(fixed)
         self._parts: dict[str, list[Part]] = {}
-        self._biases = {
-            anatomy.layers[use.owner.id]: (name, use)
-            for name, uses in anatomy.uses.items()
-            for use in uses
-            if use.role == "bias" and use.owner and name not in fixed
-        }
+        self._biases = {layer: bias for layer, bias in anatomy.biases.items() if bias[0] not in fixed}
         self.entries: dict[str, Entry] = {}
         self.wanted: dict[Layer, float] = {}
         self.flow = Flow(
@@ -60,7 +56,8 @@ class Pass:
 
     def run(self) -> "Pass":
         graph, flow = self._anatomy.graph, self.flow
-        shares: dict[int, float] = {}
+        # Attention averages its values, which matters where a stream sums it with other branches.
+        shares = {at.mix.id: 0.3 for at in self._anatomy.attentions if at.mix.id in self._anatomy.enclosing}
         for node in graph:
             if isinstance(node.op, Parameter) and self._is_open(node.op.name):
                 self._decide_by_use(node.op.name)
@@ -81,6 +78,11 @@ class Pass:
                     self.wanted[layer] = activation_variance(parts[0].outlet.activation)
             if node.id in shares:
                 flow.moments[node.id] = flow[node].scaled(shares[node.id])
+        for name, _ in self._biases.values():
+            if self._is_open(name):
+                self._set(
+                    name, constant_entry("bias", graph.parameters[name].shape, 0.0, "biases start at zero")
+                )
         for name, parts in self._parts.items():
             entry = weight_entry(parts, self._options.style_of(name).distribution)
             self._set(name, self._with_target_scales(entry, parts[0]))
@@ -89,6 +91,9 @@ class Pass:
 
     def _is_open(self, name: str) -> bool:
         return name in self._anatomy.graph.parameters and name not in self._fixed and name not in self.entries
+
+    def _awaits_decision(self, layer: Layer) -> bool:
+        return layer.node.id not in self.flow.moments and self._is_open(layer.weights[0].name)
 
     def _set(self, name: str, entry: Entry) -> None:
         self.entries[name] = entry = overridden(entry, self._options.overrides.get(name))
@@ -106,6 +111,8 @@ class Pass:
         for weight in layer.weights:
             known = self._parts.get(weight.name, [])
             if not self._is_open(weight.name):
+                if len(layer.weights) > 1:
+                    squares.append(self._moments[weight.name].square * weight.factor**2)
                 continue
             rows = None if weight.whole and len(outlets) == 1 else layer.rows(self._anatomy.graph, weight)
             if known and (rows is None or not _has_new_rows(known, rows)):
@@ -135,7 +142,7 @@ class Pass:
         style = self._options.style_of(weight.name)
         if style.std is not None or style.value is not None:
             return Choice((style.std or 0.0) * weight.factor, "fixed", "as asked")
-        is_adapter = outlet.role == "adapter out" and weight.name not in self._options.overrides
+        is_adapter = self._adapts_a_kept_layer(outlet) and weight.name not in self._options.overrides
         if is_adapter or (style.scheme == "auto" and style.mode is None and style.gain is None):
             choice = self._auto.choose(layer, outlet)
         else:
@@ -144,6 +151,12 @@ class Pass:
             # A direction of length zero is NaN.
             choice = replace(choice, std=1e-4)
         return choice
+
+    def _adapts_a_kept_layer(self, outlet: Outlet) -> bool:
+        if outlet.role != "adapter out" or outlet.residual is None:
+            return False
+        base = self._anatomy.layers.get(before_affine(self._anatomy.graph, outlet.residual.skip).id)
+        return base is None or base.weights[0].name in self._fixed
 
     def _with_target_scales(self, entry: Entry, part: Part) -> Entry:
         if part.outlet.role != "output" or part.choice.scheme not in ("auto", "mirrored", "orthogonal"):
@@ -209,7 +222,7 @@ class Pass:
             aim = output_aim(anatomy, layer)
             if aim.bias_reason and math.prod(shape) == layer.width == max(shape, default=1):
                 return constant_entry("bias", shape, np.asarray(aim.bias) / use.factor, aim.bias_reason)
-        if layer and self._is_open(layer.weights[0].name) and layer.weights[0].name not in self._parts:
+        if layer and anatomy.biases[layer][0] == name and self._awaits_decision(layer):
             self._moments[name] = Moments(0.0, 0.0)
             return None
         return constant_entry(use.role, shape, 0.0, "biases start at zero")

@@ -24,7 +24,10 @@ def table_entry(anatomy: Anatomy, name: str, use: Use, distribution: str | None,
     width = total.shape[-1] if total.shape else 1
 
     if projected or content is None:
-        level, reason = T.vpos, "as large as the signal that it joins"
+        level, reason = (
+            T.vpos * (T.level**0.5 if anatomy.sinks[total].normalised else 1),
+            "as large as the signal that it joins",
+        )
     elif tables[content] > 1.5 or not (
         anatomy.sinks[total].normalised
         or (T.postemb and any(r.skip is total for r in anatomy.residuals.values()))

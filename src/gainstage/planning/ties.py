@@ -31,16 +31,16 @@ def improved(
     """A correction that brings the first loss nearer to ln C than it is in `flow`, if one is needed.
 
     Beside their spread, the logits have a peak at the input token, whose own row is still in the stream.
-    Either the table shrinks, or the branches add more, so that less of the stream is that row.
+    Either the table is scaled to suit, or the branches add more, so that less of the stream is that row.
     """
     head = tied_heads(anatomy, name)[0]
     spread = math.sqrt(flow[head.node].square / output_aim(anatomy, head).variance)
     after = affine_factor(affine_run(anatomy.graph, head.node))
     peak = head.fan_in * flow[head.operand].square * _share(anatomy, flow, head.signal, name) * after
     excess = peak / max(math.log(head.width) - T.own, 1.0)
-    if not 1.03 < max(spread, excess) < math.inf:
+    if not 0 < max(spread, excess) < math.inf or abs(math.log(max(spread, excess))) < 0.03:
         return None
-    if may_grow and excess > 1.03 * max(spread, 1.0):
+    if may_grow and excess > 1.03 * spread:
         return before._replace(growth=before.growth * 2)
     totals = (sum_after(anatomy, use.node).id for use in anatomy.uses[name] if use.role == "embedding")
     shrunk = {total: before.tables.get(total, 1.0) / max(spread, excess) for total in totals}

@@ -1,6 +1,6 @@
 """Refuses to overwrite weights that someone has trained."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from itertools import accumulate
 from os.path import commonprefix
 
@@ -11,10 +11,11 @@ from gainstage.planning.values import Values
 _MOST_PATTERNS = 12
 
 
-def trained_names(anatomy: Anatomy, values: Mapping[str, Values]) -> set[str]:
+def trained_names(anatomy: Anatomy, values: Mapping[str, Values], spared: Container[str] = ()) -> set[str]:
     """The parameters that appear to hold the result of training.
 
     Only a matrix can show that, and not every trained one does, so the others go by their neighbours.
+    `spared` are those that will be left alone in any case.
     """
     shown = {name for name, found in values.items() if found.trained}
     unfilled = [
@@ -25,7 +26,7 @@ def trained_names(anatomy: Anatomy, values: Mapping[str, Values]) -> set[str]:
         return set()
     trained = shown | {name for name, found in values.items() if found.loaded}
     matrices = [name for name in anatomy.uses if name in values and _is_matrix(anatomy, name)]
-    trained |= _among_trained(anatomy, matrices, shown, values)
+    trained |= _among_trained(anatomy, matrices, shown, values, spared)
     adapters = {name for name in matrices if name not in trained and _is_adapter(anatomy, name)}
 
     previous = None
@@ -57,21 +58,35 @@ def _weight_for(anatomy: Anatomy, bias: str) -> str | None:
 
 
 def _among_trained(
-    anatomy: Anatomy, matrices: list[str], shown: set[str], values: Mapping[str, Values]
+    anatomy: Anatomy,
+    matrices: list[str],
+    shown: set[str],
+    values: Mapping[str, Values],
+    spared: Container[str],
 ) -> set[str]:
     """Matrices that show nothing themselves, but lie between or beside those that do."""
-    parameters = anatomy.graph.parameters
     # What is trainable among frozen weights was put there to be trained.
-    anchors = [name in shown and parameters[name].trainable for name in matrices]
+    anchors = [name in shown and anatomy.graph.parameters[name].trainable for name in matrices]
     before, after = accumulate(anchors, max), list(accumulate(reversed(anchors), max))[::-1]
-    parts = {_part(name, matrices) for name, anchor in zip(matrices, anchors, strict=True) if anchor}
-    found = set()
-    for name, behind, ahead in zip(matrices, before, after, strict=True):
-        is_head = any(anatomy.outlets[layer][0].role == "output" for layer in anatomy.applied.get(name, ()))
-        unreadable = values[name].trained is None and ahead
-        if (behind and ahead) or unreadable or (_part(name, matrices) in parts and not is_head):
-            found.add(name)
+    found = {name for name, behind, ahead in zip(matrices, before, after, strict=True) if behind and ahead}
+    # A caller who has spared the trained weights has said where they end. Otherwise, doubt keeps a matrix.
+    if parts := {_part(name, matrices) for name in found if name not in spared}:
+        for name in matrices:
+            roles = [anatomy.outlets[layer][0].role for layer in anatomy.applied.get(name, ())]
+            inside = _part(name, matrices) in parts and "output" not in roles
+            if inside or not _is_plainly_fresh(anatomy, name, values):
+                found.add(name)
     return {name for name in found if not _is_adapter(anatomy, name)}
+
+
+def _is_plainly_fresh(anatomy: Anatomy, name: str, values: Mapping[str, Values]) -> bool:
+    """It is unfilled, or PyTorch's default to the last value, or has a bias that has never moved."""
+    found, layers = values[name], anatomy.applied.get(name, ())
+    if found.constant or found.garbage:
+        return True
+    biases = (values.get(anatomy.biases[layer][0]) for layer in layers if layer in anatomy.biases)
+    default = any(0.8 < found.largest * layer.fan_in**0.5 <= 1.005 for layer in layers)
+    return (default and found.largest < 2.2 * found.std) or any(bias and bias.constant for bias in biases)
 
 
 def _part(name: str, names: list[str]) -> str:

@@ -3,11 +3,12 @@ import os
 import types
 
 T = types.SimpleNamespace(
+    faint=1.0,
     head=0.15,
     end=0.5,
-    normed=0.33,
+    normed=0.17,
     quiet=1.0,
-    gain_end=1.0,
+    gain_end=0.5,
     tie=16,
     pos=0.3,
     vpos=1.0,

@@ -1,12 +1,15 @@
 """Reads what parameters hold: constants, garbage, a fresh draw, or the marks of training."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import nn
 
+from gainstage.anatomy import Anatomy
 from gainstage.planning.values import Values
+from gainstage.sampling.alignment import aligned_weights
 from gainstage.sampling.shards import Shard
 from gainstage.sampling.training_marks import follows_a_formula, shows_training
 
@@ -15,15 +18,22 @@ _LONG_SIDE = 1024
 _IMPLAUSIBLE = 1e6
 
 
-def inspect_values(model: nn.Module) -> dict[str, Values]:
-    """A summary of each parameter that has values. It reads a corner of each, whatever the model's size."""
-    with torch.no_grad():
-        return {
-            name: _inspect(local, bool(getattr(parameter, "_is_hf_initialized", False)))
-            for name, parameter in model.named_parameters()
-            if not parameter.is_meta and parameter.layout == torch.strided and not parameter.is_complex()
-            if (local := Shard.of(parameter).values.detach()).numel()
-        }
+def inspect_values(model: nn.Module, anatomy: Anatomy | None = None) -> dict[str, Values]:
+    """A summary of each parameter that has values. It reads a corner of each, whatever the model's size.
+
+    With the model's anatomy, it finds far briefer training.
+    """
+    values, readable = {}, {}
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta or parameter.layout != torch.strided or parameter.is_complex():
+            continue
+        if (local := Shard.of(parameter).values.detach()).numel():
+            values[name] = found = _inspect(local, bool(getattr(parameter, "_is_hf_initialized", False)))
+            if not (found.garbage or found.constant or found.designed):
+                readable[name] = local
+    for name in aligned_weights(anatomy, readable) if anatomy else ():
+        values[name] = replace(values[name], trained=True)
+    return values
 
 
 def _corner(tensor: torch.Tensor) -> torch.Tensor:

@@ -68,12 +68,13 @@ def _has_blurred_edge(matrix: Matrix) -> bool:
 def _has_structure(matrix: Matrix) -> bool:
     """Neighbouring units that nearly mirror each other, or a direction far stronger than chance allows."""
     values = torch.from_numpy(matrix)
+    values = _clamped(values, 8)
     values = values - values.mean()
     # Slices may have scales of their own, and a bad sampler leaves outliers. Neither is training.
     for axis in (1, 0):
         if values.shape[axis] >= 16:
             values = values / values.abs().mean(axis, keepdim=True).clamp(min=1e-30)
-    values = values.clamp(*(sign * 4 * float(values.abs().mean()) for sign in (-1, 1)))
+    values = _clamped(values, 4)
     values = values / values.square().mean().sqrt()
     for side in (values, values.T):
         pairs = side[: len(side) // 2 * 2].unflatten(0, (-1, 2))
@@ -84,6 +85,11 @@ def _has_structure(matrix: Matrix) -> bool:
     gram = values @ values.T if len(values) <= values.shape[1] else values.T @ values
     # The factorisation fails exactly if an eigenvalue passes the edge, at a tenth of the cost of finding it.
     return bool(torch.linalg.cholesky_ex(edge * torch.eye(len(gram), device="cpu") - gram).info)
+
+
+def _clamped(values: torch.Tensor, reach: float) -> torch.Tensor:
+    bound = reach * float(values.abs().mean())
+    return values.clamp(-bound, bound)
 
 
 def _is_nearly_orthogonal(matrix: Matrix) -> bool:

@@ -4,7 +4,7 @@ from gainstage.tracing.batches import Batch, as_batch
 from gainstage.tracing.calls import Call, tensors_in
 from gainstage.tracing.preserve import preserved
 from gainstage.tracing.recorder import Observer
-from gainstage.tracing.run import LossFunction, Run, traced_run
+from gainstage.tracing.run import LossFunction, Run, returned_tensors, traced_run
 from gainstage.tracing.structure import (
     has_lazy_tensors,
     materialize,
@@ -25,6 +25,7 @@ __all__ = [
     "materialize",
     "observed_run",
     "preserved",
+    "returned_tensors",
     "tensors_in",
     "trace",
     "trace_without_inputs",

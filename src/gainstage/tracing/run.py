@@ -81,7 +81,7 @@ def _record(model: nn.Module, batch: Batch, loss: LossFunction | None, recorder:
         raise model_failure(error, model, batch, recorder.running[-1]) from error
 
     value = _own_loss(output)
-    returned = [builder.tracked(tensor) for tensor in _returned_tensors(output) if tensor is not value]
+    returned = [builder.tracked(tensor) for tensor in returned_tensors(output) if tensor is not value]
     if loss is not None:
         try:
             value = recorder.run(loss, output, batch.target)
@@ -106,7 +106,7 @@ def _own_loss(output: Any) -> Tensor | None:
     return found if isinstance(found, Tensor) else None
 
 
-def _returned_tensors(output: Any) -> list[Tensor]:
+def returned_tensors(output: Any) -> list[Tensor]:
     """The tensors of an output, which may be a plain object such as a distribution."""
     return list(tensors_in(output)) or list(tensors_in(getattr(output, "__dict__", None)))
 
