@@ -6,12 +6,12 @@ from types import ModuleType
 
 from gainstage.errors import GainstageError
 
-# In the order that the signal travels, which breaks ties between findings at one place.
+# Causes come before what they can cause: the data, the parameters, the code, the signal, the loss, the gradient.
 CODES = (
     "input-scale", "uninitialized", "weight-outliers", "symmetric-units", "cloned-layers", "norm-gain",
-    "fan-mismatch", "residual-growth", "attention-scale", "vanishing-signal", "exploding-signal", "dead-units",
-    "saturated-units", "rank-collapse", "non-finite", "output-activation", "loss-broadcast", "initial-loss",
-    "batch-mixing", "unregistered-parameter", "no-gradient", "vanishing-gradient", "exploding-gradient",
+    "unregistered-parameter", "batch-mixing", "output-activation", "loss-broadcast", "no-gradient",
+    "dead-units", "saturated-units", "fan-mismatch", "residual-growth", "vanishing-signal", "exploding-signal",
+    "attention-scale", "rank-collapse", "non-finite", "initial-loss", "vanishing-gradient", "exploding-gradient",
     "update-ratio",
 )  # fmt: skip
 

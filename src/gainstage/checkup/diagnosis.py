@@ -1,0 +1,85 @@
+"""From suspicions to findings: the root cause first, with its consequences folded into it."""
+
+from dataclasses import dataclass, field, replace
+
+from gainstage.checkup.catalogue import CODES, module_of
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.results import Finding
+from gainstage.checkup.suspicions import Repair, Suspicion
+
+_SEVERITIES = ("error", "warning", "note")
+# These can each cause the others, so the one that the signal meets first is the cause.
+_BY_POSITION = CODES[CODES.index("dead-units") : CODES.index("rank-collapse")]
+
+
+@dataclass
+class Cause:
+    """A finding, the node at which it acts, and the repairs that `fix` may make."""
+
+    finding: Finding
+    at: int | None
+    repairs: list[Repair] = field(default_factory=list)
+
+
+def diagnose(evidence: Evidence) -> list[Cause]:
+    suspicions: dict[str, Suspicion] = {
+        code: found for code in CODES if (found := module_of(code).find(evidence)) is not None
+    }
+    roots: dict[str, Finding] = {}
+    for code in sorted(suspicions, key=lambda code: _order(code, suspicions[code])):
+        found = suspicions[code]
+        root = next((root for root in roots if _explains(suspicions[root], code, found)), None)
+        if root is None:
+            roots[code] = _finding(code, found)
+        else:
+            severity = min(roots[root].severity, found.severity, key=_SEVERITIES.index)
+            severity = roots[root].severity if suspicions[root].capped else severity
+            roots[root] = replace(
+                roots[root], severity=severity, consequences=(*roots[root].consequences, code)
+            )
+    causes = [_cause(evidence, finding, suspicions[code]) for code, finding in roots.items()]
+    # Overflow in half precision is a fault of its own, whatever made the values large.
+    overflowed = (
+        evidence.origin is not None and evidence.origin.dtype.itemsize == 2 and not evidence.origin.nan
+    )
+    return sorted(
+        causes,
+        key=lambda c: (
+            _SEVERITIES.index(c.finding.severity),
+            not (overflowed and c.finding.code == "non-finite"),
+        ),
+    )
+
+
+def _order(code: str, found: Suspicion) -> tuple[int, int]:
+    if code in _BY_POSITION:
+        return CODES.index(_BY_POSITION[0]), found.node.id if found.node else 0
+    return CODES.index(code), 0
+
+
+def _explains(root: Suspicion, code: str, later: Suspicion) -> bool:
+    return code in root.explains and (root.severity != "note" or root.capped or later.severity == "note")
+
+
+def _finding(code: str, found: Suspicion) -> Finding:
+    node = found.node
+    where = found.where if found.where is not None else node.module if node else ""
+    source = node.source if node else None
+    return Finding(
+        code, found.severity, where, found.message, found.fix, source, found.measured, found.expected
+    )
+
+
+def _cause(evidence: Evidence, finding: Finding, found: Suspicion) -> Cause:
+    """Frozen and trained parameters are never repaired, unless they hold no numbers worth keeping."""
+    lost = finding.code == "uninitialized"
+    repairs = [
+        repair
+        for repair in found.repairs
+        if repair.name not in evidence.parameters
+        or (
+            evidence.is_trainable(repair.name)
+            and (lost or repair.despite_marks or repair.name not in evidence.trained)
+        )
+    ]
+    return Cause(finding, found.node.id if found.node else None, repairs)

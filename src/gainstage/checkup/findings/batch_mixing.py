@@ -1,0 +1,71 @@
+"""One sample's output depends on the other samples in its batch.
+
+The usual cause is batch-first data in a layer that expects the sequence first, as `nn.LSTM` and
+`nn.TransformerEncoderLayer` do by default. A softmax over axis 0, or a `view` in place of a `transpose`, does
+the same. The model still trains, on the wrong thing. Batch norm and contrastive scores mix by design.
+
+The batch axis is followed through the graph, so this costs no further pass, and shows even while the
+mixing branch is still zero. Pass `batch_first=True`, or name the right axis.
+"""
+
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.results import Severity
+from gainstage.checkup.sample_axis import AxisFollower, Track
+from gainstage.checkup.suspicions import Suspicion
+from gainstage.graph import Move, Node, Product, Recurrent, Reduce, Shape
+
+
+def find(evidence: Evidence) -> Suspicion | None:
+    shapes = [
+        tuple(x.shape) for _, x in evidence.subject.batch.named_tensors(evidence.subject.model) if x.ndim
+    ]
+    if not shapes or shapes[0][0] < 2:
+        return None
+    shape = shapes[0]
+    first = AxisFollower(evidence, shape, 0)
+    track = _at_output(evidence, first)
+    if track is None or (node := track.mixed) is None or first.numbered:
+        return None
+    severity = _severity(evidence, node, shape)
+    what, fix = _described(node)
+    doubt = " If the sequence comes first on purpose, all is well." if severity != "error" else ""
+    return Suspicion(
+        severity,
+        node,
+        f"{what} along the first axis of the input {list(shape)}, so each of its {shape[0]} samples depends on "
+        f"the others.{doubt if isinstance(node.op, Recurrent | Product) else ''}",
+        fix,
+        explains=frozenset(["rank-collapse", "vanishing-signal", "vanishing-gradient", "initial-loss"]),
+    )
+
+
+def _at_output(evidence: Evidence, follower: AxisFollower) -> Track | None:
+    """The axis is the batch only if the output still has it."""
+    outputs = (at for at in evidence.graph.outputs if at in evidence.judged)
+    track = follower.tracks.get(next(outputs, -1))
+    return track if track and track.stride else None
+
+
+def _severity(evidence: Evidence, node: Node, shape: Shape) -> Severity:
+    if isinstance(node.op, Reduce):
+        return "warning"
+    if len(shape) < 2 or shape[1] < 2:
+        return "error" if len(shape) > 1 and not isinstance(node.op, Recurrent | Product) else "note"
+    second = AxisFollower(evidence, shape, 1)
+    track = _at_output(evidence, second)
+    if track is None or track.mixed or second.numbered:
+        return "error"
+    # With an output for each step, the second axis would do as the batch, and only the sizes give a hint.
+    return "warning" if shape[0] < shape[1] else "note"
+
+
+def _described(node: Node) -> tuple[str, str]:
+    if isinstance(node.op, Recurrent | Product):
+        what = "The recurrence runs" if isinstance(node.op, Recurrent) else "Attention runs"
+        return what, "Pass batch_first=True to the layer, or transpose (not view) its input."
+    if isinstance(node.op, Move):
+        return (
+            "A reshape regroups values",
+            "Keep the batch axis apart: transpose it to the front, then reshape.",
+        )
+    return f"`{node.call}` works", f"Give `{node.call}` the axis of the features, such as dim=-1."

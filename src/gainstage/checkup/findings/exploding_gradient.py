@@ -1,0 +1,71 @@
+"""The gradient grows on its way back, so no one learning rate suits both the early and the late layers.
+
+A level forward pass does not prevent it. A deep tanh network with gain 5/3 is chaotic, and so is a deep stack of
+batch norms without residual connections. A recurrent matrix with a spectral radius well above 1 does the same
+over time.
+
+Start as an isometry, which `init` does, and keep recurrent matrices orthogonal.
+"""
+
+import math
+
+from gainstage.checkup.drifts import gradient_growth, restarted
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.suspicions import MEND, RESTART, Repair, Suspicion, graded
+from gainstage.graph import Recurrent
+
+_EXPLAINS = frozenset(["update-ratio"])
+_LIMITS, _IN_A_STREAM, _IN_TIME = (200.0, 5e3), (1e5, 1e8), (100.0, 1e4)
+
+
+def find(evidence: Evidence) -> Suspicion | None:
+    return _through_time(evidence) or _through_depth(evidence)
+
+
+def _through_depth(evidence: Evidence) -> Suspicion | None:
+    if not (found := gradient_growth(evidence)):
+        return None
+    blocks, total = found
+    layers = [block.layer for block in blocks if block.layer]
+    # Batch norm raises the gradient in every fresh residual network, and those train.
+    in_stream = any(step.kind == "residual" for step in evidence.spine.steps)
+    severity = graded(total, *(_IN_A_STREAM if in_stream else _LIMITS))
+    if not severity or len(layers) < 8 or evidence.mostly_trained:
+        return None
+    factor = total ** (1 / (len(layers) - 1))
+    return Suspicion(
+        severity,
+        layers[0].node,
+        f"The gradient grows {factor:.3g}x at each of {len(layers)} layers on its way back from "
+        f"{evidence.where(layers[-1])}, and arrives here at {total:.3g} times its size.",
+        RESTART,
+        evidence.where(layers[0]),
+        {"factor": factor, "total": total},
+        {"factor": 1.0},
+        restarted(evidence, layers),
+        _EXPLAINS,
+    )
+
+
+def _through_time(evidence: Evidence) -> Suspicion | None:
+    for node, probe in evidence.probes():
+        if probe.reach is None or not isinstance(node.op, Recurrent) or not probe.reach[-1] > 0:
+            continue
+        total = float(probe.reach.max()) / float(probe.reach[-4:].max())
+        total = total if math.isfinite(total) else 1e38
+        if severity := graded(total, *_IN_TIME):
+            hidden = [evidence.graph[cell.hidden_weight] for cell in node.op.cells]
+            names = [name for weight in hidden for name in evidence.graph.parameters_behind(weight)]
+            factor = total ** (1 / len(probe.reach))
+            return Suspicion(
+                severity,
+                node,
+                f"The gradient grows {factor:.3g}x at each of {len(probe.reach)} steps back in time, to "
+                f"{total:.3g} times its size.",
+                f"Start the recurrent weights orthogonal, or {MEND}.",
+                measured={"factor": factor, "total": total},
+                expected={"factor": 1.0},
+                repairs=[Repair(name, "restart") for name in names],
+                explains=_EXPLAINS,
+            )
+    return None

@@ -1,0 +1,149 @@
+"""The first loss is far above that of a model that knows nothing.
+
+With C classes that is ln C. A head, or a tied embedding, drawn from N(0, 1) starts confidently wrong, and the
+first steps are spent, at a large gradient, on undoing that. With rare positives, a bias of zero starts every
+prediction at one half. In regression, the predictions should start near the targets' own size.
+
+Start the head small, and its bias at the prior: ln(p/(1 − p)), or the targets' mean.
+"""
+
+import math
+import statistics
+
+from gainstage.anatomy import Layer
+from gainstage.checkup.drifts import found_std, sizing_name, wanted_std
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.probes import Probe
+from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded
+from gainstage.graph import Loss, Softmax
+
+_EXPLAINS = frozenset(["vanishing-gradient", "exploding-gradient", "update-ratio"])
+_EXCESS = (3.0, 100.0)
+_RARE = 0.03
+
+
+def find(evidence: Evidence) -> Suspicion | None:
+    if evidence.began is not None:
+        return None
+    for node, loss in evidence.criteria:
+        probe, prediction = evidence.measured.probes.get(node.id), evidence.graph[node.inputs[0]]
+        feed = evidence.feed(prediction)
+        if not (probe and feed.layer and probe.mean_loss is not None and math.isfinite(probe.mean_loss)):
+            continue
+        if loss.expects in ("class logits", "log-probabilities"):
+            found = _overconfident(evidence, feed.layer, probe, prediction.shape[loss.axis])
+        elif loss.expects == "values":
+            found = _off_target(evidence, feed.layer, feed.biases, loss)
+        else:
+            found = _binary(evidence, feed.layer, feed.biases, loss, probe.mean_loss)
+        if found and not evidence.is_trained(feed.layer):
+            return found
+    return None if evidence.criteria else _without_criterion(evidence)
+
+
+def _logits(evidence: Evidence, head: Layer) -> tuple[float, float]:
+    """The mean and rms of what the head puts out."""
+    probe = evidence.result_of(head.node)
+    return (probe.values.mean, probe.values.rms) if probe and probe.values else (0.0, 0.0)
+
+
+def _too_large(evidence: Evidence, head: Layer, told: str, excess: float, times: float) -> Suspicion | None:
+    """The head is blamed for outputs that are `times` too large."""
+    name, std = sizing_name(head), found_std(evidence, head)
+    severity = graded(excess, *_EXCESS)
+    biases = [bias for at, bias in evidence.biases.items() if at in (head.node.id + 1, head.node.id + 2)]
+    if loud := [bias for bias in biases if evidence.values[bias].std > _logits(evidence, head)[1] / 2]:
+        name, std, repairs = loud[0], evidence.values[loud[0]].std, [Repair(loud[0], "set", 0.0)]
+    else:
+        repairs = [Repair(name, "scale", 1 / max(times, 1.0))]
+    tied = (
+        ", and is also an embedding"
+        if any(use.role == "embedding" for use in evidence.anatomy.uses[name])
+        else ""
+    )
+    return severity and Suspicion(
+        severity,
+        head.node,
+        f"{told}\n{name} has std {std:.3g}{tied}. It needs about {std / max(times, 1.0):.2g}.",
+        MEND,
+        name,
+        {"excess": excess, "std": std},
+        {"std": std / max(times, 1.0)},
+        repairs,
+        _EXPLAINS,
+    )
+
+
+def _overconfident(evidence: Evidence, head: Layer, probe: Probe, classes: int) -> Suspicion | None:
+    loss, scores = probe.mean_loss or 0.0, probe.sharpness
+    if scores is None or loss < math.log(classes) + 1:
+        return None
+    told = f"The first loss is {loss:.3g}. With {classes} classes it should be near {math.log(classes):.3g}."
+    # A tied table gives the input's own token a large logit, which the spread does not show.
+    return _too_large(evidence, head, told, scores.excess, max(2 * scores.spread, scores.excess / 2))
+
+
+def _binary(evidence: Evidence, head: Layer, biases: list[str], loss: Loss, value: float) -> Suspicion | None:
+    mean, rms = _logits(evidence, head)
+    spread = math.sqrt(max(rms * rms - mean * mean, 0.0))
+    if spread > 5 and value > 1.5:
+        told = f"The first loss is {value:.3g}. An undecided model has {math.log(2):.2g}."
+        return _too_large(evidence, head, told, 0.6 * spread, 2 * spread)
+    labels = loss.samples * len(loss.target_mean)
+    positives = labels * statistics.fmean(loss.target_mean or [0.5])
+    # The rate must be low even after allowing for the luck of the batch.
+    if not labels or (positives + 2 * math.sqrt(positives) + 2) / labels > _RARE or mean < -2:
+        return None
+    rate = max(positives, 0.5) / labels
+    prior = math.log(rate / (1 - rate))
+    return Suspicion(
+        "warning",
+        head.node,
+        f"Only {rate:.2%} of the targets are positive, but the logits start at {mean:.2g}, for a loss of {value:.3g}.",
+        f"torch.nn.init.constant_({biases[0] if biases else 'bias'}, {prior:.2f}), or {MEND}.",
+        biases[0] if biases else sizing_name(head),
+        {"loss": value, "logit": mean},
+        {"logit": prior},
+        [Repair(name, "set", prior) for name in biases[:1]],
+        _EXPLAINS,
+    )
+
+
+def _off_target(evidence: Evidence, head: Layer, biases: list[str], loss: Loss) -> Suspicion | None:
+    if not loss.target_std or loss.samples < 2:
+        return None
+    mean, rms = _logits(evidence, head)
+    centre, spread = statistics.fmean(loss.target_mean), statistics.fmean(loss.target_std)
+    size = max(math.hypot(centre, spread), 0.5)
+    if rms > 6 * size and found_std(evidence, head) > 2 * wanted_std(evidence, head):
+        told = f"The predictions start with rms {rms:.3g}, and the targets have {math.hypot(centre, spread):.3g}."
+        return _too_large(evidence, head, told, rms / size / 2, 2 * rms / size)
+    if abs(centre - mean) < max(20.0, 5 * spread) or loss.samples < 8:
+        return None
+    return Suspicion(
+        "warning",
+        head.node,
+        f"The targets have mean {centre:.3g} and std {spread:.3g}, but the predictions start at {mean:.3g}.",
+        "Standardise the targets, or start the head's bias at their mean.",
+        biases[0] if biases else sizing_name(head),
+        {"mean": mean},
+        {"mean": centre},
+        [Repair(name, "set", centre) for name in biases[:1]],
+        _EXPLAINS,
+    )
+
+
+def _without_criterion(evidence: Evidence) -> Suspicion | None:
+    """With a loss written by hand, or none, only a head far too large for any loss can be judged."""
+    step = evidence.spine.head
+    if step is None or (head := step.layer) is None:
+        return None
+    rms, times = _logits(evidence, head)[1], found_std(evidence, head) / wanted_std(evidence, head)
+    classifies = evidence.anatomy.sinks[head.node].kind == "softmax" or any(
+        isinstance(node.op, Softmax) for node in evidence.downstream(head.node)
+    )
+    if not (times > 4 and (4 if classifies else 10) < rms < math.inf) or evidence.is_trained(head):
+        return None
+    return _too_large(
+        evidence, head, f"The outputs start with rms {rms:.3g}.", min(rms, _EXCESS[1] / 2), 2 * rms
+    )

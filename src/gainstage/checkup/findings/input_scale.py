@@ -1,0 +1,95 @@
+"""The input reaches the first layer far too large, far too small, or with one feature that drowns the rest.
+
+Every rule for starting weights assumes inputs of about unit size. Pixels of 0–255, pixels divided by 255
+twice, and a raw column such as an income or a timestamp all break that. Pixels in 0–1 are fine, and so is any
+input that the model itself scales before its first weight.
+
+Standardise the data. No change of weights is the right repair.
+"""
+
+import math
+
+from torch import Tensor
+
+from gainstage.anatomy import Layer
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.statistics import Stats
+from gainstage.checkup.suspicions import SYMPTOMS, Suspicion
+from gainstage.graph import Constant, Dropout, Gather, Input, Move, Node, Norm, Pointwise, Recurrent
+
+_LARGE, _SMALL, _LOPSIDED = 20.0, 5e-3, 50.0
+_STANDARDISE = "Standardise the data: (x - x.mean()) / x.std(), with the training set's figures."
+
+
+def find(evidence: Evidence) -> Suspicion | None:
+    for node in evidence.graph:
+        layer = evidence.anatomy.layers.get(node.id)
+        if layer or isinstance(node.op, Recurrent):
+            signal = layer.signal if layer else evidence.graph[node.inputs[0]]
+            if found := _judge(evidence, node, signal, layer):
+                return found
+    return None
+
+
+def _judge(evidence: Evidence, node: Node, signal: Node, layer: Layer | None) -> Suspicion | None:
+    source, slope = signal, 1.0
+    while isinstance(source.op, Move | Gather | Dropout | Pointwise):
+        if isinstance(source.op, Pointwise):
+            slope *= source.op.curve.slope or math.nan
+        source = evidence.graph[source.inputs[0]]
+    if isinstance(source.op, Constant) and source.op.mean > _LARGE and source is signal:
+        return _suspicion(
+            node, "The input", f"has mean {source.op.mean:.3g}", _STANDARDISE, source.op.square**0.5
+        )
+    values = evidence.measured.probes[source.id].values if isinstance(source.op, Input) else None
+    sketch = evidence.sketch_of(signal)
+    if not (isinstance(source.op, Input) and values and values.finite and values.std and sketch):
+        return None
+    name, untouched = f"The input `{source.op.name}`", slope == 1 and not isinstance(signal.op, Pointwise)
+    rms, std = values.rms if untouched else sketch.rms, values.std * abs(slope)
+    tensors = dict(reversed(evidence.subject.batch.named_tensors(evidence.subject.model)))
+    found = None
+    if untouched and (feature := _drowning_feature(tensors[source.op.name], layer)):
+        index, size, usual = feature
+        told = f"has rms {size:.3g} in feature {index}, and about {usual:.3g} in the others"
+        found = _suspicion(node, name, told, "Standardise each feature: (x - x.mean(0)) / x.std(0).", size)
+    elif rms > _LARGE and not math.isnan(slope):
+        pixels = untouched and values.mean > 0 and 100 < values.max_abs <= 255
+        told = f"has rms {rms:.3g}" + (", like pixels of 0–255" if pixels else "")
+        found = _suspicion(node, name, told, "Divide the pixels by 255." if pixels else _STANDARDISE, rms)
+    elif std < _SMALL and values.zeros < 0.98 * values.size and not _is_quiet_wave(evidence, node, values):
+        twice = untouched and values.mean > 0 and 0.5 / 255 < values.max_abs <= 1.01 / 255
+        told = f"has std {std:.3g}" + (", like pixels divided by 255 twice" if twice else "")
+        found = _suspicion(node, name, told, "Divide the pixels by 255 once." if twice else _STANDARDISE, std)
+    return found if found and not _is_allowed_for(evidence, node, rms) else None
+
+
+def _is_quiet_wave(evidence: Evidence, node: Node, values: Stats) -> bool:
+    """Raw audio is faint and centred, and a norm follows its first layer."""
+    normalised = evidence.anatomy.sinks[node].normalised
+    return normalised and abs(values.mean) < 0.1 * values.std and values.std > _SMALL / 10
+
+
+def _is_allowed_for(evidence: Evidence, node: Node, rms: float) -> bool:
+    """The first weights make up for the input's size, and the next node is no norm that would hide it."""
+    probe = evidence.result_of(node)
+    extreme = not _SMALL < rms < _LARGE and not isinstance(node.op, Recurrent | Norm)
+    return bool(extreme and probe and probe.sketch and 0.3 < probe.sketch.rms < 2 and probe.sketch.signal)
+
+
+def _drowning_feature(tensor: Tensor, layer: Layer | None) -> tuple[int, float, float] | None:
+    axis = layer.input_axes[0] if layer and layer.input_axes else -1
+    if tensor.ndim < max(-axis, 2) or tensor.shape[axis] < 3 or tensor.is_sparse:
+        return None
+    if layer and layer.signal.shape[axis] != tensor.shape[axis]:
+        return None
+    columns = tensor.detach()[:64].movedim(axis, 0).flatten(1).float()
+    sizes = (columns.norm(dim=1) / math.sqrt(columns.shape[1])).cpu()
+    size, usual = float(sizes.max()), float(sizes[sizes > 0].nanmedian())
+    return (int(sizes.argmax()), size, usual) if size > max(_LARGE, _LOPSIDED * usual) else None
+
+
+def _suspicion(node: Node, name: str, told: str, fix: str, size: float) -> Suspicion:
+    message = f"{name} {told}. The first layer expects values of about 1."
+    explains = SYMPTOMS | {"no-gradient"}
+    return Suspicion("warning", node, message, fix, None, {"size": size}, {"size": 1.0}, explains=explains)

@@ -1,0 +1,47 @@
+"""Predictions and targets differ in shape, so the loss compares each prediction with every target.
+
+[N, 1] against [N] broadcasts to [N, N]. The best that the model can then do is to predict the targets' mean,
+and the loss falls just enough to look like training.
+
+Match the shapes, with `output.squeeze(-1)` or `target.unsqueeze(-1)`.
+"""
+
+import math
+from itertools import zip_longest
+
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.suspicions import Suspicion
+from gainstage.graph import Add, Loss, Multiply, Node
+from gainstage.tracing import tensors_in
+
+
+def find(evidence: Evidence) -> Suspicion | None:
+    for node in evidence.graph:
+        if node.id in evidence.judged and len(node.inputs) == 2 and _compares(evidence, node):
+            prediction, target = sorted(evidence.graph.inputs(node), key=lambda source: source.static)
+            count = math.prod(target.shape)
+            pairs = math.prod(map(max, zip_longest(prediction.shape[::-1], target.shape[::-1], fillvalue=1)))
+            if math.prod(prediction.shape) == count < pairs:
+                layer = evidence.feed(prediction).layer
+                return Suspicion(
+                    "error",
+                    node,
+                    f"Predictions of shape {list(prediction.shape)} meet targets of shape {list(target.shape)}, "
+                    f"so the loss averages {pairs} pairs in place of {count}.",
+                    "Match the shapes: loss(output.view_as(target), target).",
+                    evidence.where(layer) if layer else None,
+                    {"pairs": pairs},
+                    {"pairs": count},
+                    explains=frozenset(["initial-loss"]),
+                )
+    return None
+
+
+def _compares(evidence: Evidence, node: Node) -> bool:
+    """A criterion of values, or arithmetic on the output and the target in a loss written by hand."""
+    if isinstance(node.op, Loss):
+        return node.op.expects == "values"
+    if not isinstance(node.op, Add | Multiply) or node.id <= max(evidence.graph.outputs, default=math.inf):
+        return False
+    shapes = {tuple(target.shape) for target in tensors_in(evidence.subject.batch.target)}
+    return any(source.static and source.shape in shapes for source in evidence.graph.inputs(node))

@@ -1,0 +1,158 @@
+"""The path from a trainable weight to the loss is cut, so the weight will never move.
+
+The cut may be a `detach`, a reentrant checkpoint whose inputs need no gradient, a softmax or norm over an
+axis of size 1, a step function, a zero layer before ReLU, or two zeros that each wait for the other, as when
+both LoRA factors are zero. A single zero that gets a gradient is fine. Where zeros hide each other, as in
+adaLN-Zero, they are nudged for a few further passes and put back.
+
+Mend the line that is named, or draw one of the zero weights.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.results import Severity
+from gainstage.checkup.suspicions import MEND, SYMPTOMS, Suspicion
+from gainstage.checkup.zeros import zero_factors
+from gainstage.graph import Detach, Node, Norm, Opaque, Pointwise, Softmax
+
+_EXPLAINS = frozenset(["vanishing-gradient", "update-ratio"])
+_MOST_SEARCHES = 8
+
+
+def find(evidence: Evidence) -> Suspicion | None:
+    if not evidence.measured.differentiated or not all(stats.finite for stats in evidence.values.values()):
+        return None
+    trainable = list(filter(evidence.is_trainable, evidence.weights))
+    starved = [
+        name for name in trainable if not evidence.has_gradient(name) and name not in evidence.awakened
+    ]
+    found = _lone_axis(evidence) if trainable else None
+    if found or not starved:
+        return found
+    found = _stuck_zero(evidence, starved) or _unrecorded(evidence, starved) or _blocked(evidence, starved)
+    count = (
+        f" In all, {len(starved)} of {len(trainable)} weights get no gradient." if len(starved) > 1 else ""
+    )
+    return found and replace(found, message=found.message + count, measured={"weights": len(starved)})
+
+
+def _lone_axis(evidence: Evidence) -> Suspicion | None:
+    # Attention over a single key is a property of the batch.
+    attention = {found.softmax for found in evidence.anatomy.attentions}
+    for node in evidence.graph:
+        match node.op:
+            case Softmax(axis) if node not in attention:
+                count = node.shape[axis] if node.shape else 1
+            case Norm(axes, centred, groups=groups, frozen=None) if centred or len(axes) == 1:
+                count = math.prod(node.shape[axis] for axis in axes) // groups
+            case _:
+                continue
+        if count == 1 and node.id in evidence.judged and node.id in evidence.spine.nodes:
+            return Suspicion(
+                "error",
+                node,
+                f"`{node.call}` works over an axis of size 1 in {list(node.shape)}, so its result is a constant, "
+                "and no gradient passes it.",
+                f"Remove this `{node.call}`, or give it the axis that holds the features.",
+            )
+    for node, loss in evidence.criteria:
+        shape = evidence.graph[node.inputs[0]].shape
+        if loss.expects == "class logits" and shape and shape[loss.axis] == 1:
+            message = f"`{node.call}` is given a single class in {list(shape)}, so the loss is always 0."
+            return Suspicion("error", node, message, "Use binary_cross_entropy_with_logits, or two outputs.")
+    return None
+
+
+def _stuck_zero(evidence: Evidence, starved: list[str]) -> Suspicion | None:
+    zeros = [name for name in zero_factors(evidence) if name in evidence.measured.gradients]
+    stuck = [name for name in zeros if name in starved and math.prod(evidence.weights[name].shape)]
+    for name in stuck[:_MOST_SEARCHES]:
+        node = evidence.weights[name]
+        partners = {evidence.first_use(other): other for other in zeros if other != name}
+        for _, later in zip(range(12), evidence.downstream(node), strict=False):
+            if later in partners:
+                why = (
+                    f"{name} and {partners[later]} are both zero, so each keeps the other's gradient at zero."
+                )
+            elif isinstance(later.op, Pointwise) and not later.op.curve.at(-1e-3) - later.op.curve.at(0):
+                why = f"{name} is zero, and {later.op.curve.name} passes no gradient back from zero."
+            else:
+                continue
+            # Of two zeros in a row, the second may stay.
+            firsts = [
+                other
+                for other in stuck
+                if other == name or not evidence.ends_a_side_path(evidence.weights[other])
+            ]
+            fix = f"Draw {name} at random, or {MEND}."
+            return Suspicion(
+                "error", node, why, fix, name, repairs=evidence.redrawn(firsts), explains=SYMPTOMS
+            )
+    return None
+
+
+def _unrecorded(evidence: Evidence, starved: list[str]) -> Suspicion | None:
+    """Layers that ran while autograd was not recording."""
+    groups = [group for optimizer in evidence.subject.optimizers for group in optimizer.param_groups]
+    held = {parameter for group in groups for parameter in group["params"]}
+    for name in starved:
+        node = evidence.weights[name]
+        probe = evidence.result_of(node)
+        if name in evidence.measured.gradients or node.id not in evidence.judged or not probe:
+            continue
+        if probe.recording == "off":
+            meant = evidence.measured.gradients and evidence.parameters[name] not in held
+            severity: Severity = "note" if meant else "warning" if evidence.measured.gradients else "error"
+            message = f"{name} is trainable, but its layer runs under torch.no_grad()."
+            fix = "Remove the no_grad, or freeze the layer with requires_grad_(False)."
+            return Suspicion(severity, node, message, fix, explains=_EXPLAINS)
+        if probe.recording == "inside a function":
+            message = (
+                f"{name} runs inside a reentrant checkpoint whose inputs need no gradient, so it is skipped."
+            )
+            return Suspicion(
+                "error", node, message, "Pass use_reentrant=False to checkpoint.", explains=_EXPLAINS
+            )
+    return None
+
+
+def _blocked(evidence: Evidence, starved: list[str]) -> Suspicion | None:
+    """The first operation after a starved weight that passes nothing back."""
+    learning = {node for name, node in evidence.weights.items() if evidence.has_gradient(name)}
+    for name in starved[::-1][:_MOST_SEARCHES]:
+        missing = name not in evidence.measured.gradients
+        for node in evidence.downstream(evidence.weights[name]):
+            if node in learning:
+                break
+            if (missing and _detaches(node)) or (not missing and _is_flat(node)):
+                # What feeds no later weight and leaves others learning is a teacher or a target.
+                feeds = node.id not in evidence.judged or any(
+                    at in learning for at in evidence.downstream(node)
+                )
+                sidelined = node.id not in evidence.judged and evidence.weights[name].id in evidence.judged
+                if sidelined:
+                    continue
+                return Suspicion(
+                    "error" if feeds or not learning else "note",
+                    node,
+                    f"`{node.call}` passes no gradient back, and every path from {name} to the loss goes through it.",
+                    f"Remove this `{node.call}`, or freeze what comes before it with requires_grad_(False).",
+                    explains=_EXPLAINS if missing else SYMPTOMS,
+                )
+    return None
+
+
+def _detaches(node: Node) -> bool:
+    return isinstance(node.op, Detach) or (isinstance(node.op, Opaque) and node.call == "tensor")
+
+
+def _is_flat(node: Node) -> bool:
+    """A step function, or a product with zero."""
+    if not isinstance(node.op, Pointwise):
+        return False
+    z = np.linspace(-3.01, 3.02, 64)
+    return bool(np.mean(node.op.curve(z + 1e-3) == node.op.curve(z)) > 0.9)

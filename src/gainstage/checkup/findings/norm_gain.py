@@ -1,0 +1,63 @@
+"""A norm's gain is far from 1, where the signal has no way round it.
+
+A loop that draws every `weight` from N(0, 0.02) also hits the norms, which then pass on a fiftieth of the
+signal with random signs. `to_empty` can leave gains at zero. A norm that multiplies by 1 + w doubles the signal
+if w starts at 1. A small or zero gain at the end of a residual branch is deliberate, and fine.
+
+Start each gain so that the norm multiplies by 1.
+"""
+
+import math
+
+from gainstage.anatomy import Use
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.suspicions import MEND, SYMPTOMS, Repair, Suspicion, and_others
+
+_FAINT, _LOUD = 0.09, 20.0
+
+
+def find(evidence: Evidence) -> Suspicion | None:
+    faults = {
+        name: use
+        for name, uses in evidence.anatomy.uses.items()
+        for use in uses[:1]
+        if use.role == "norm gain" and use.factor and not use.node.static and _is_off(evidence, name, use)
+    }
+    if not (names := [name for name in faults if name not in evidence.trained]):
+        return None
+    name, use = names[0], faults[names[0]]
+    mean, rms = _effective(evidence, name, use)
+    right = (1 - use.offset) / use.factor
+    form = f"The norm multiplies by {use.offset:g} + w, so its" if use.offset else "Its"
+    return Suspicion(
+        "error" if rms == 0 else "warning",
+        use.node,
+        f"{name} is a norm's gain. {form} effective gain has mean {mean:.3g} and rms {rms:.3g}, "
+        f"where it should be 1.{and_others(names)}",
+        f"torch.nn.init.constant_({name}, {right:g}), or {MEND}.",
+        name,
+        {"mean": mean, "rms": rms},
+        {"mean": 1.0},
+        [Repair(each, "set", (1 - faults[each].offset) / faults[each].factor) for each in names],
+        SYMPTOMS | {"no-gradient"},
+    )
+
+
+def _effective(evidence: Evidence, name: str, use: Use) -> tuple[float, float]:
+    stats = evidence.values[name]
+    mean = use.offset + use.factor * stats.mean
+    return mean, math.hypot(mean, use.factor * stats.std)
+
+
+def _is_off(evidence: Evidence, name: str, use: Use) -> bool:
+    mean, rms = _effective(evidence, name, use)
+    if use.offset == 1 and mean == 2 == rms:
+        return True
+    unsigned = evidence.values[name].size >= 16 and abs(mean) < 0.5 * rms
+    if not (rms < _FAINT or rms > _LOUD or unsigned):
+        return False
+    # A stream that leaves the model through its last norm has no way round that either.
+    leaves = (
+        evidence.anatomy.sinks[use.node].kind == "output" and use.node.id not in evidence.anatomy.branch_ends
+    )
+    return not evidence.ends_a_side_path(use.node) or (leaves and use.node.id in evidence.spine.nodes)

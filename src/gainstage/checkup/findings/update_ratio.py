@@ -1,0 +1,72 @@
+"""One step of the optimizer moves the weights far too much or far too little for their size.
+
+The ratio ‖step‖/‖weight‖ settles near 1e-3 in healthy training. Adam's first step moves every value by the
+whole learning rate, so up to 0.3 is usual there. A ratio near 1 replaces the weights in one step. Below 1e-6,
+nothing happens in a million steps, and in bfloat16 a step under 1/256 of a value is lost altogether. A rate that
+a scheduler is still warming up is not called too small.
+
+Change the learning rate by the factor that is given.
+"""
+
+import statistics
+from typing import Any
+
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.rows import update_ratio
+from gainstage.checkup.suspicions import Suspicion, graded
+
+_TOO_MUCH, _TOO_MUCH_IF_PLAIN = (0.5, 1.5), (0.3, 1.5)
+_TOO_LITTLE, _TOO_LITTLE_IF_PLAIN = (1e-5, 1e-6), (1e-6, 1e-8)
+
+
+def find(evidence: Evidence) -> Suspicion | None:
+    names = {evidence.parameters[name]: name for name in evidence.weights}
+    for optimizer in evidence.subject.optimizers:
+        for group in optimizer.param_groups:
+            held = [names[parameter] for parameter in group["params"] if parameter in names]
+            ratios = {
+                name: ratio
+                for name in filter(evidence.has_gradient, held)
+                if (ratio := update_ratio(evidence, name)) is not None and not _starts_faint(evidence, name)
+            }
+            if ratios and (found := _judge(evidence, type(optimizer).__name__, group, ratios)):
+                return found
+    return None
+
+
+def _starts_faint(evidence: Evidence, name: str) -> bool:
+    """A weight that starts near zero on purpose has no size to compare a step with."""
+    layers = evidence.anatomy.applied.get(name)
+    faint = layers and evidence.values[name].rms * layers[0].fan_in ** 0.5 < 0.3
+    return bool(faint and evidence.ends_a_side_path(evidence.weights[name]))
+
+
+def _judge(
+    evidence: Evidence, kind: str, group: dict[str, Any], ratios: dict[str, float]
+) -> Suspicion | None:
+    adaptive, rate = "eps" in group or "betas" in group, float(group.get("lr") or 0.0)
+    usual, most = statistics.median_low(ratios.values()), max(ratios.values())
+    ratio, severity = usual, graded(usual, *(_TOO_MUCH if adaptive else _TOO_MUCH_IF_PLAIN))
+    # Steps are also small under a schedule, and late in training, when little is left to learn.
+    may_be_small = rate < group.get("initial_lr", rate) or evidence.began is not None
+    if not severity and not may_be_small:
+        ratio, severity = most, graded(most, *(_TOO_LITTLE if adaptive else _TOO_LITTLE_IF_PLAIN))
+        if severity and not adaptive and evidence.mostly_trained:
+            return None
+    if not severity:
+        return None
+    name = next(name for name in ratios if ratios[name] == ratio)
+    aim = 2e-2 if adaptive else 1e-3
+    fix = f"Set the learning rate near {rate * aim / ratio:.0e}." if ratio else "Raise the learning rate."
+    if evidence.parameters[name].dtype.itemsize == 2 and ratio < aim:
+        fix = "Keep the weights in float32, where small steps are not rounded away, and use autocast."
+    return Suspicion(
+        severity,
+        evidence.weights[name],
+        f"One step of {kind} at a learning rate of {rate:.3g} moves {name} by {ratio:.2g} of its size, and "
+        f"{'half of the weights move more' if ratio > aim else 'no weight moves more'}.",
+        fix,
+        name,
+        {"ratio": ratio},
+        {"ratio": aim},
+    )

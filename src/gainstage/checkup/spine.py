@@ -1,0 +1,192 @@
+"""The path of the strongest signal from the input to the output, and what each step on it does to that signal."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from gainstage import graph as ops
+from gainstage.anatomy import Layer
+from gainstage.anatomy.walks import carrier
+from gainstage.checkup.probes import Probe
+from gainstage.checkup.sketches import Sketch
+from gainstage.graph import Node
+
+if TYPE_CHECKING:
+    from gainstage.checkup.evidence import Evidence
+
+Kind = Literal["layer", "norm", "residual", "scale", "other"]
+
+# Tables are drawn at any std between these, and a norm usually follows.
+_TABLE_RANGE = (0.01, 1.0)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The nodes up to one probe. `gain` multiplies what differs between samples, and `growth` the whole rms.
+
+    `contrast` multiplies what differs between positions, as a share of the rms.
+    """
+
+    kind: Kind
+    nodes: list[Node]
+    probe: Probe
+    gain: float
+    growth: float
+    contrast: float
+    layer: Layer | None
+
+    @property
+    def sketch(self) -> Sketch:
+        assert self.probe.sketch is not None
+        return self.probe.sketch
+
+
+@dataclass
+class Block:
+    """A layer and what follows it up to the next, or what comes before a stretch's first layer."""
+
+    steps: list[Step]
+
+    @property
+    def layer(self) -> Layer | None:
+        return self.steps[0].layer
+
+    @property
+    def node(self) -> Node:
+        return self.layer.node if self.layer else self.steps[0].nodes[-1]
+
+    @cached_property
+    def gain(self) -> float:
+        return math.prod(step.gain for step in self.steps if step.kind != "other")
+
+    @cached_property
+    def growth(self) -> float:
+        return math.prod(step.growth for step in self.steps if step.kind != "other")
+
+
+@dataclass
+class Stretch:
+    """The blocks between two norms. `normalised` says that one follows."""
+
+    blocks: list[Block] = field(default_factory=list)
+    normalised: bool = False
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for block in self.blocks for step in block.steps]
+
+
+class Spine:
+    """`steps` end before the output layer, which is the `head`, since that may be as small as it likes."""
+
+    def __init__(self, evidence: "Evidence") -> None:
+        self._evidence = evidence
+        tensors = [x for _, x in evidence.subject.batch.named_tensors(evidence.subject.model) if x.ndim]
+        self.varies = any(x.is_sparse or bool((x[1:9] != x[:1]).any()) for x in tensors)
+        path = self._path()
+        self.nodes = {node.id for node in path}
+        steps = self._steps(path)
+        last = max((index for index, step in enumerate(steps) if step.layer), default=len(steps))
+        ends = last < len(steps) and (layer := steps[last].layer) is not None and evidence.is_output(layer)
+        self.head = steps[last] if ends else None
+        self.steps = steps[:last] if ends else steps
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        """They end for good where the signal is cut outright or is no longer a number: other findings say why."""
+        stretches = [Stretch()]
+        for step in self.steps:
+            if self._is_cut(step):
+                break
+            if step.kind == "norm":
+                stretches[-1].normalised = True
+                stretches.append(Stretch())
+            elif step.kind == "layer" or not stretches[-1].blocks:
+                stretches[-1].blocks.append(Block([step]))
+            else:
+                stretches[-1].blocks[-1].steps.append(step)
+        return [stretch for stretch in stretches if stretch.blocks]
+
+    def _is_cut(self, step: Step) -> bool:
+        zeroed = step.layer and all(self._evidence.is_zero(weight.name) for weight in step.layer.weights)
+        stuck = (step.probe.dead or 0) > 0.85 or (step.probe.saturated or 0) > 0.75
+        return bool(zeroed) or stuck or not math.isfinite(step.sketch.rms)
+
+    def _level(self, sketch: Sketch | None) -> float:
+        if sketch is None:
+            return 0.0
+        level = sketch.signal if self.varies and sketch.signal is not None else sketch.rms
+        return level if math.isfinite(level) else math.inf
+
+    def _path(self) -> list[Node]:
+        graph, judged = self._evidence.graph, self._evidence.judged
+        tips = [graph[at] for at in (*graph.outputs, graph.loss) if at in judged and at is not None]
+        path = [tip for tip in tips if not tip.static][:1]
+        while path and (source := self._strongest(path[-1])):
+            path.append(source)
+        return path[::-1]
+
+    def _strongest(self, node: Node) -> Node | None:
+        graph = self._evidence.graph
+        sources = graph.signals(node)
+        if len(sources) < 2 or isinstance(node.op, ops.Recurrent | ops.Loss):
+            return next(iter(sources), None)
+        if isinstance(node.op, ops.Multiply | ops.Product):
+            return carrier(graph, node)
+        return max(sources, key=lambda source: (self._level(self._evidence.sketch_of(source)), -source.id))
+
+    def _steps(self, path: list[Node]) -> list[Step]:
+        steps, nodes, before = [], [], None
+        for node in path:
+            nodes.append(node)
+            probe = self._evidence.measured.probes.get(node.id)
+            if probe is None or probe.sketch is None:
+                continue
+            layer = next(
+                (self._evidence.anatomy.layers[n.id] for n in nodes if n.id in self._evidence.anatomy.layers),
+                None,
+            )
+            kind = "layer" if layer else self._kind(nodes)
+            if not isinstance(node.op, ops.Input):
+                steps.append(Step(kind, nodes, probe, *self._ratios(before, probe.sketch, nodes[0]), layer))
+            nodes, before = [], probe.sketch
+        return steps
+
+    def _ratios(self, before: Sketch | None, after: Sketch, first: Node) -> tuple[float, float, float]:
+        if before is None:
+            usual = min(max(after.rms, _TABLE_RANGE[0]), _TABLE_RANGE[1])
+            size = after.rms / usual if isinstance(first.op, ops.Lookup) and after.rms else 1.0
+            return size, size, 1.0
+        contrasts = [
+            (sketch.variety or 0.0) / sketch.rms if sketch.rms else 0.0 for sketch in (before, after)
+        ]
+        return (
+            _ratio(self._level(after), self._level(before)),
+            _ratio(after.rms, before.rms),
+            _ratio(*contrasts[::-1]) if after.variety is not None else 1.0,
+        )
+
+    def _kind(self, nodes: list[Node]) -> Kind:
+        graph, last = self._evidence.graph, nodes[-1]
+        if any(isinstance(node.op, ops.Norm) and not is_fresh_and_frozen(node) for node in nodes):
+            return "norm"
+        if any(isinstance(node.op, ops.Recurrent | ops.Lookup) for node in nodes):
+            return "layer"
+        if last.id in self._evidence.anatomy.residuals:
+            return "residual"
+        scales = isinstance(last.op, ops.Pointwise | ops.Multiply | ops.Dropout | ops.Norm)
+        shifts = isinstance(last.op, ops.Add) and len(graph.signals(last)) == 1
+        moves = any(
+            isinstance(node.op, ops.Product | ops.Reduce | ops.Gather | ops.Softmax) for node in nodes
+        )
+        return "scale" if (scales or shifts) and not moves else "other"
+
+
+def is_fresh_and_frozen(node: Node) -> bool:
+    """A norm that uses stored statistics which it has not yet learned, and so does nothing."""
+    return isinstance(node.op, ops.Norm) and node.op.frozen is not None and abs(node.op.frozen - 1) < 1e-4
+
+
+def _ratio(after: float, before: float) -> float:
+    return after / before if before > 0 else 1.0
