@@ -6,13 +6,14 @@ from types import ModuleType
 
 from gainstage.errors import GainstageError
 
-# Causes come before what they can cause: the data, the parameters, the code, the signal, the loss, the gradient.
+# Causes come before what they can cause: the data, the parameters, the code, the signal, the loss, the
+# gradient.
 CODES = (
     "input-scale", "uninitialized", "weight-outliers", "symmetric-units", "cloned-layers", "norm-gain",
     "unregistered-parameter", "batch-mixing", "output-activation", "loss-broadcast", "no-gradient",
-    "dead-units", "saturated-units", "fan-mismatch", "residual-growth", "vanishing-signal", "exploding-signal",
-    "attention-scale", "rank-collapse", "non-finite", "initial-loss", "vanishing-gradient", "exploding-gradient",
-    "update-ratio",
+    "dead-units", "saturated-units", "fan-mismatch", "residual-growth", "vanishing-signal",
+    "exploding-signal", "attention-scale", "rank-collapse", "non-finite", "initial-loss",
+    "vanishing-gradient", "exploding-gradient", "update-ratio",
 )  # fmt: skip
 
 

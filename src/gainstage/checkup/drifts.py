@@ -265,7 +265,5 @@ def restarted(evidence: Evidence, layers: list[Layer]) -> list[Repair]:
     """New starts for a whole chain: its weights, their biases, and the head that has to read it."""
     head = evidence.spine.head
     chain = [*layers, *([head.layer] if head and head.layer else [])]
-    nodes = {layer.node for layer in chain}
-    uses = evidence.anatomy.uses.items()
-    biases = [name for name, found in uses if any(use.role == "bias" and use.owner in nodes for use in found)]
+    biases = [evidence.anatomy.biases[layer][0] for layer in chain if layer in evidence.anatomy.biases]
     return [Repair(name, "restart") for name in dict.fromkeys([*map(sizing_name, chain), *biases])]

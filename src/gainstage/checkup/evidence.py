@@ -160,7 +160,7 @@ class Evidence:
         return any(outlet.role == "output" for outlet in self.anatomy.outlets[layer])
 
     def ends_a_side_path(self, node: Node) -> bool:
-        """No further weight comes before the node joins another signal or leaves the model, so it may be zero."""
+        """The node joins another signal, or leaves the model, before any further weight: it may be zero."""
         waiting = [node]
         for at in waiting:
             for later in self.graph.consumers(at):

@@ -18,7 +18,7 @@ _SHORTEST_RECURRENCE, _LONGEST_RECURRENCE = 16, 512
 
 
 class Sharpness(NamedTuple):
-    """Of rows of scores: their std, their softmax's entropy over its most, and its loss on random labels over ln n."""
+    """The std of scores, their softmax's entropy over ln n, and its loss on random labels less ln n."""
 
     spread: float
     entropy: float

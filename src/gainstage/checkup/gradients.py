@@ -37,7 +37,8 @@ def differentiate(run: Run, parameters: Iterable[nn.Parameter]) -> dict[Tensor, 
                 return {leaf: leaf.grad for leaf in everything if leaf.grad is not None}
     except RuntimeError as error:
         raise GainstageError(
-            f"The backward pass failed, as loss.backward() would. {type(error).__name__}: {str(error)[:400]}\n"
+            f"The backward pass failed, as loss.backward() would. {type(error).__name__}: "
+            f"{str(error)[:400]}\n"
             "Run one step under torch.autograd.detect_anomaly() to see the line."
         ) from error
 

@@ -18,7 +18,7 @@ from gainstage.tracing.torch_internals import local_part
 
 @dataclass(frozen=True)
 class Origin:
-    """`cause` is "made" by the operation, "given" to it, a "mask" put there on purpose, or met going "backward".
+    """The value was "made" by the operation, "given" to it, put there as a "mask", or met "backward".
 
     `given` names what held the value, and `largest` is the largest finite magnitude that went in.
     """

@@ -16,7 +16,7 @@ RowRole: TypeAlias = Literal["input", "layer", "activation", "norm", "residual",
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. `where` is a name from `named_modules()` or `named_parameters()`, and "" is the model itself.
+    """One fault. `where` is a name from `named_modules()` or `named_parameters()`, and "" is the model.
 
     `measured` and `expected` hold the numbers in `message`, and `consequences` the codes folded into it.
     """

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 
 import numpy as np
+import torch
 
 from gainstage import graph as ops
 from gainstage.anatomy import Flow, Moments
@@ -12,6 +13,7 @@ from gainstage.checkup.probes import Probe
 from gainstage.checkup.results import LayerRow, ParameterRow, RowRole
 from gainstage.checkup.statistics import Stats
 from gainstage.graph import Node
+from gainstage.tracing.torch_internals import local_part
 
 
 def layer_rows(evidence: Evidence) -> list[tuple[int, LayerRow]]:
@@ -91,10 +93,20 @@ def _predicted(evidence: Evidence) -> dict[int, Moments]:
         if isinstance(node.op, ops.Input) and probe.values
     }
     parameters = {name: moments(stats) for name, stats in evidence.values.items()}
-    flow = Flow(evidence.graph, evidence.anatomy.layers, parameters, inputs)
+    mirrored = {name for name in evidence.anatomy.applied if _is_mirrored(evidence, name)}
+    flow = Flow(evidence.graph, evidence.anatomy.layers, parameters, inputs, mirrored=mirrored)
     with suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
         flow.run()
     return {at: found for at, found in flow.moments.items() if 0 <= found.variance < math.inf}
+
+
+def _is_mirrored(evidence: Evidence, name: str) -> bool:
+    """Its columns come in opposite pairs. Only such a weight sums to zero, which saves reading the others."""
+    stats, axes = evidence.values[name], evidence.anatomy.applied[name][0].weights[0].in_axes
+    if not axes or not abs(stats.mean) < 1e-9 * stats.std:
+        return False
+    columns = local_part(evidence.parameters[name]).detach().movedim(axes[0], 0)
+    return len(columns) > 1 and torch.equal(columns[0], -columns[1])
 
 
 def parameter_rows(evidence: Evidence) -> dict[str, ParameterRow]:

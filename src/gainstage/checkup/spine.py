@@ -1,4 +1,4 @@
-"""The path of the strongest signal from the input to the output, and what each step on it does to that signal."""
+"""The path of the strongest signal from input to output, and what each step on it does."""
 
 import math
 from dataclasses import dataclass, field
@@ -94,7 +94,7 @@ class Spine:
 
     @cached_property
     def stretches(self) -> list[Stretch]:
-        """They end for good where the signal is cut outright or is no longer a number: other findings say why."""
+        """They end where the signal is cut outright or is no longer a number: other findings say why."""
         stretches = [Stretch()]
         for step in self.steps:
             if self._is_cut(step):

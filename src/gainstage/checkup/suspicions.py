@@ -12,17 +12,18 @@ MEND = "gainstage.fix(model, inputs)"
 
 # What a signal of the wrong size goes on to cause.
 SYMPTOMS = frozenset([
-    "fan-mismatch", "residual-growth", "attention-scale", "vanishing-signal", "exploding-signal", "dead-units",
-    "saturated-units", "rank-collapse", "initial-loss", "vanishing-gradient", "exploding-gradient", "update-ratio",
+    "fan-mismatch", "residual-growth", "attention-scale", "vanishing-signal", "exploding-signal",
+    "dead-units", "saturated-units", "rank-collapse", "initial-loss", "vanishing-gradient",
+    "exploding-gradient", "update-ratio",
 ])  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Repair:
-    """A change to one tensor: "scale" by `amount`, "redraw" with that std, "set" to it, or "restart" as `init` would.
+    """ "scale" a tensor by `amount`, "redraw" it with that std, "set" it to that, or "restart" it.
 
-    `part` limits a scaling to some indices along one axis. `despite_marks` says that the fault itself can pass
-    for the marks of training.
+    `part` limits a scaling to some indices along one axis. `despite_marks` says that the fault itself can
+    pass for the marks of training.
     """
 
     name: str
@@ -36,8 +37,8 @@ class Repair:
 class Suspicion:
     """A fault that acts at `node`. It accounts for any later one whose code is in `explains`.
 
-    `where` is the node's module unless it is given. With no `repairs`, the fault lies in the code or the data.
-    It is as severe as the worst of its consequences, unless it is `capped`.
+    `where` is the node's module unless it is given. With no `repairs`, the fault lies in the code or the
+    data. It is as severe as the worst of its consequences, unless it is `capped`.
     """
 
     severity: Severity

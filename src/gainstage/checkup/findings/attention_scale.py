@@ -1,8 +1,8 @@
 """Attention scores are so spread out at the start that each query already sees a single key.
 
-The dot product of d terms has std √d, which is why it is divided by √d. Without that, or multiplied by it, the
-softmax is nearly one-hot and passes little gradient. The scores are measured, not the code, so a model that
-puts the factor into its query weights, as T5 does, is fine. Trained attention is sharp by right.
+The dot product of d terms has std √d, which is why it is divided by √d. Without that, or multiplied by it,
+the softmax is nearly one-hot and passes little gradient. The scores are measured, not the code, so a model
+that puts the factor into its query weights, as T5 does, is fine. Trained attention is sharp by right.
 
 Scale the scores by 1/√d, or make the query and key weights smaller.
 """
@@ -30,8 +30,8 @@ def find(evidence: Evidence) -> Suspicion | None:
     attention, scores = next(iter(faults.items()))
     right = attention.head_size**-0.5
     lines = [
-        f"The scores have std {scores.spread:.3g}, which leaves attention {scores.entropy:.0%} of its entropy."
-        + and_others([each.softmax.module for each in faults])
+        f"The scores have std {scores.spread:.3g}, which leaves attention {scores.entropy:.0%} of its "
+        "entropy." + and_others([each.softmax.module for each in faults])
     ]
     if unscaled := _is_unscaled(attention):
         lines.append(

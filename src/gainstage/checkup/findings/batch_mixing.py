@@ -32,7 +32,8 @@ def find(evidence: Evidence) -> Suspicion | None:
     return Suspicion(
         severity,
         node,
-        f"{what} along the first axis of the input {list(shape)}, so each of its {shape[0]} samples depends on "
+        f"{what} along the first axis of the input {list(shape)}, so each of its {shape[0]} samples "
+        "depends on "
         f"the others.{doubt if isinstance(node.op, Recurrent | Product) else ''}",
         fix,
         explains=frozenset(["rank-collapse", "vanishing-signal", "vanishing-gradient", "initial-loss"]),

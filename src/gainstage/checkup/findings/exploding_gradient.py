@@ -1,8 +1,8 @@
 """The gradient grows on its way back, so no one learning rate suits both the early and the late layers.
 
-A level forward pass does not prevent it. A deep tanh network with gain 5/3 is chaotic, and so is a deep stack of
-batch norms without residual connections. A recurrent matrix with a spectral radius well above 1 does the same
-over time.
+A level forward pass does not prevent it. A deep tanh network with gain 5/3 is chaotic, and so is a deep stack
+of batch norms without residual connections. A recurrent matrix with a spectral radius well above 1 does the
+same over time.
 
 Start as an isometry, which `init` does, and keep recurrent matrices orthogonal.
 """

@@ -1,4 +1,4 @@
-"""The signal grows from layer to layer, or leaps at one, until the loss and its gradient are out of all proportion.
+"""The signal grows from layer to layer, or leaps at one, until it is out of all proportion.
 
 Each layer multiplies the variance by fan_in · Var(W). Weights from `torch.randn` multiply it by the layer's
 whole width. A norm forgives much of this, but not a branch that drowns the rest of a residual stream.

@@ -58,7 +58,8 @@ def find(evidence: Evidence) -> Suspicion | None:
             base,
             node=min(layer.node, base.node or layer.node, key=lambda node: node.id),
             where=evidence.where(layer),
-            message=f"{base.message.splitlines()[0]}\n{name} has std {found:.3g}, {mistakes[layer]} It needs {wanted:.3g}.",
+            message=f"{base.message.splitlines()[0]}\n{name} has std {found:.3g}, {mistakes[layer]} "
+            f"It needs {wanted:.3g}.",
             fix=RESTART,
             measured={**base.measured, "std": found},
             expected={**base.expected, "std": wanted, "fan_in": layer.fan_in},

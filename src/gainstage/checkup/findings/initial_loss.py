@@ -51,7 +51,7 @@ def _too_large(evidence: Evidence, head: Layer, told: str, excess: float, times:
     """The head is blamed for outputs that are `times` too large."""
     name, std = sizing_name(head), found_std(evidence, head)
     severity = graded(excess, *_EXCESS)
-    biases = [bias for at, bias in evidence.biases.items() if at in (head.node.id + 1, head.node.id + 2)]
+    biases = [found[0]] if (found := evidence.anatomy.biases.get(head)) else []
     if loud := [bias for bias in biases if evidence.values[bias].std > _logits(evidence, head)[1] / 2]:
         name, std, repairs = loud[0], evidence.values[loud[0]].std, [Repair(loud[0], "set", 0.0)]
     else:
@@ -99,7 +99,8 @@ def _binary(evidence: Evidence, head: Layer, biases: list[str], loss: Loss, valu
     return Suspicion(
         "warning",
         head.node,
-        f"Only {rate:.2%} of the targets are positive, but the logits start at {mean:.2g}, for a loss of {value:.3g}.",
+        f"Only {rate:.2%} of the targets are positive, but the logits start at {mean:.2g}, for a loss "
+        f"of {value:.3g}.",
         f"torch.nn.init.constant_({biases[0] if biases else 'bias'}, {prior:.2f}), or {MEND}.",
         biases[0] if biases else sizing_name(head),
         {"loss": value, "logit": mean},

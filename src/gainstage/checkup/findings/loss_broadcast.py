@@ -26,7 +26,8 @@ def find(evidence: Evidence) -> Suspicion | None:
                 return Suspicion(
                     "error",
                     node,
-                    f"Predictions of shape {list(prediction.shape)} meet targets of shape {list(target.shape)}, "
+                    f"Predictions of shape {list(prediction.shape)} meet targets of shape "
+                    f"{list(target.shape)}, "
                     f"so the loss averages {pairs} pairs in place of {count}.",
                     "Match the shapes: loss(output.view_as(target), target).",
                     evidence.where(layer) if layer else None,

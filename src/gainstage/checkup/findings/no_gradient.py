@@ -55,7 +55,8 @@ def _lone_axis(evidence: Evidence) -> Suspicion | None:
             return Suspicion(
                 "error",
                 node,
-                f"`{node.call}` works over an axis of size 1 in {list(node.shape)}, so its result is a constant, "
+                f"`{node.call}` works over an axis of size 1 in {list(node.shape)}, so its result is "
+                "a constant, "
                 "and no gradient passes it.",
                 f"Remove this `{node.call}`, or give it the axis that holds the features.",
             )
@@ -139,7 +140,8 @@ def _blocked(evidence: Evidence, starved: list[str]) -> Suspicion | None:
                 return Suspicion(
                     "error" if feeds or not learning else "note",
                     node,
-                    f"`{node.call}` passes no gradient back, and every path from {name} to the loss goes through it.",
+                    f"`{node.call}` passes no gradient back, and every path from {name} to the loss "
+                    "goes through it.",
                     f"Remove this `{node.call}`, or freeze what comes before it with requires_grad_(False).",
                     explains=_EXPLAINS if missing else SYMPTOMS,
                 )

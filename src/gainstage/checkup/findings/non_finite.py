@@ -1,9 +1,9 @@
 """A NaN or an infinity reaches the loss or a gradient.
 
-The finding names the first operation that produced it, with its line: an overflow in float16, a softmax over a
-row that is masked entirely, the logarithm of zero, or a derivative such as that of √x at 0. An infinity that does
-no harm, as in a mask that leaves a key visible, is not reported. In float16, values within a factor of 4 of the
-largest number get a warning.
+The finding names the first operation that produced it, with its line: an overflow in float16, a softmax over
+a row that is masked entirely, the logarithm of zero, or a derivative such as that of √x at 0. An infinity
+that does no harm, as in a mask that leaves a key visible, is not reported. In float16, values within a factor
+of 4 of the largest number get a warning.
 
 Mend the operation, or use bfloat16, which has the range of float32.
 """

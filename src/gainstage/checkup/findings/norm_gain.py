@@ -1,8 +1,8 @@
 """A norm's gain is far from 1, where the signal has no way round it.
 
 A loop that draws every `weight` from N(0, 0.02) also hits the norms, which then pass on a fiftieth of the
-signal with random signs. `to_empty` can leave gains at zero. A norm that multiplies by 1 + w doubles the signal
-if w starts at 1. A small or zero gain at the end of a residual branch is deliberate, and fine.
+signal with random signs. `to_empty` can leave gains at zero. A norm that multiplies by 1 + w doubles the
+signal if w starts at 1. A small or zero gain at the end of a residual branch is deliberate, and fine.
 
 Start each gain so that the norm multiplies by 1.
 """

@@ -1,8 +1,8 @@
 """The signal keeps its size, but different samples or tokens become indistinguishable.
 
-Every ReLU layer draws two inputs a little closer, and every attention layer averages tokens. Over enough depth
-all of them point the same way, which no rule about variance can see. The `correlation` of each row of the report
-shows it happen.
+Every ReLU layer draws two inputs a little closer, and every attention layer averages tokens. Over enough
+depth all of them point the same way, which no rule about variance can see. The `correlation` of each row of
+the report shows it happen.
 
 Start as an isometry, or scale each residual branch down with depth. `init` does both.
 """
@@ -51,7 +51,8 @@ def find(evidence: Evidence) -> Suspicion | None:
         return Suspicion(
             severity,
             halfway.layer.node if halfway.layer else halfway.nodes[-1],
-            f"Over {len(behind)} layers, what tells {what} apart falls to {left:.1e} of its share of the signal: "
+            f"Over {len(behind)} layers, what tells {what} apart falls to {left:.1e} of its share of "
+            "the signal: "
             f"any two are all but parallel. Half of it is gone by here.",
             RESTART,
             evidence.where(halfway.layer) if halfway.layer else None,

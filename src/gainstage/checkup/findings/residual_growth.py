@@ -1,7 +1,7 @@
 """Each residual block multiplies the variance of the stream, so it grows exponentially with depth.
 
-Without a norm, x + f(x) doubles the variance if f keeps it, as He's rule makes it do. Batch norm that is frozen
-before it has seen data is no norm at all.
+Without a norm, x + f(x) doubles the variance if f keeps it, as He's rule makes it do. Batch norm that is
+frozen before it has seen data is no norm at all.
 
 Start each branch's last weight small, at 1/√blocks of its size, or at zero (Zhang et al. 2019).
 """
@@ -72,4 +72,4 @@ def _damped(evidence: Evidence, residual: Residual, blocks: int) -> list[Repair]
             for name in evidence.graph.parameters_behind(side)
         ]
         names += [sizing_name(layer)] if layer else gains
-    return [Repair(name, "scale", factor) for name in names]
+    return [Repair(name, "scale", factor) for name in names[:1]]

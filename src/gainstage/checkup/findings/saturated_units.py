@@ -1,7 +1,8 @@
 """A tanh or sigmoid is pushed onto its flat ends, where it passes almost no gradient.
 
 Weights that are too large do this, and so does a large bias. A value counts as saturated where the slope is
-under 2% of its peak: beyond ±0.99 for tanh. Gates, which are often held open or shut on purpose, are left out.
+under 2% of its peak: beyond ±0.99 for tanh. Gates, which are often held open or shut on purpose, are left
+out.
 
 Keep the pre-activation's std at 1 or less, and the bias at zero.
 """

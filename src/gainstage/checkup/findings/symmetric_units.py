@@ -111,7 +111,7 @@ def _repeats(evidence: Evidence, name: str) -> tuple[int, int] | None:
 
 
 def _is_upsampling(evidence: Evidence, name: str) -> bool:
-    """Before a pixel shuffle, copies become neighbouring pixels, and start the image smooth (Aitken et al. 2017)."""
+    """Before a pixel shuffle, copies are neighbouring pixels of a smooth image (Aitken et al. 2017)."""
     nearest = zip(range(4), evidence.downstream(evidence.weights[name]), strict=False)
     return any(node.call == "pixel_shuffle" for _, node in nearest)
 

@@ -54,7 +54,8 @@ def find(evidence: Evidence) -> Suspicion | None:
                 "error",
                 next((node for node in evidence.graph if node.module == module and not node.static), None),
                 f"The buffer {name} holds {fault}, as memory does that was never filled.",
-                f"Compute `{attribute}` again after to_empty, or build with gainstage.init(model, inputs, device=...).",
+                f"Compute `{attribute}` again after to_empty, or build with gainstage.init(model, "
+                "inputs, device=...).",
                 module,
                 repairs=repairs if tracks else (),
                 explains=_EXPLAINS,

@@ -2,8 +2,8 @@
 
 The ratio ‖step‖/‖weight‖ settles near 1e-3 in healthy training. Adam's first step moves every value by the
 whole learning rate, so up to 0.3 is usual there. A ratio near 1 replaces the weights in one step. Below 1e-6,
-nothing happens in a million steps, and in bfloat16 a step under 1/256 of a value is lost altogether. A rate that
-a scheduler is still warming up is not called too small.
+nothing happens in a million steps, and in bfloat16 a step under 1/256 of a value is lost altogether. A rate
+that a scheduler is still warming up is not called too small.
 
 Change the learning rate by the factor that is given.
 """

@@ -25,7 +25,8 @@ def find(evidence: Evidence) -> Suspicion | None:
 
 
 def _through_depth(evidence: Evidence) -> Suspicion | None:
-    # What a chain of sigmoids takes from small differences going forward, it takes from the gradient going back.
+    # What a chain of sigmoids takes from small differences going forward, it takes from the gradient going
+    # back.
     drift = find_drift(evidence, shrinking=True)
     if drift and is_squashed(evidence, drift):
         blocks, total, factor, severity = (
@@ -71,7 +72,8 @@ def _through_time(evidence: Evidence) -> Suspicion | None:
         return Suspicion(
             "note" if gated else "warning",
             node,
-            f"The gradient shrinks {1 / factor:.3g}x at each step back in time, so of {len(reach)} steps only the "
+            f"The gradient shrinks {1 / factor:.3g}x at each step back in time, so of {len(reach)} "
+            "steps only the "
             f"last {remembered} get any.",
             "Raise the forget gate's bias, or read every step's output."
             if gated

@@ -35,7 +35,8 @@ def find(evidence: Evidence) -> Suspicion | None:
     return Suspicion(
         "warning",
         evidence.weights[name],
-        f"{name} has values up to {stats.max_abs:.3g}, {stats.max_abs / bulks[name]:.0f} standard deviations out. "
+        f"{name} has values up to {stats.max_abs:.3g}, {stats.max_abs / bulks[name]:.0f} standard "
+        "deviations out. "
         f"They raise its std from {bulks[name]:.3g} to {stats.std:.3g}.{and_others(names)}",
         f"Draw in float32 and cast afterwards, or {MEND}.",
         name,

@@ -1,0 +1,227 @@
+"""The hooks behind `watch`. A step that is not sampled pays for one look at one gradient."""
+
+import math
+import statistics
+import time
+import warnings
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.examining import judge
+from gainstage.checkup.measuring import Measurements, Subject, measure, summarise_each
+from gainstage.checkup.origins import find_origin
+from gainstage.checkup.probes import Probe
+from gainstage.checkup.ranks import Ranks, whole
+from gainstage.checkup.readings import Readings
+from gainstage.checkup.replays import Recall
+from gainstage.checkup.results import Finding, History, Sample, SampleCallback
+from gainstage.checkup.statistics import Stats, summarise
+from gainstage.errors import GainstageError
+from gainstage.graph import Graph, ParameterInfo
+from gainstage.tracing import Batch
+
+_MOST_SAMPLES = 64
+_FEWEST_STEPS_APART, _SHARE_OF_TIME = 20, 0.007
+_KEPT_OF_A_PARAMETER = 1 << 16
+# A loss scale halves at each overflow, so this many in a row are not its doing.
+_MOST_OVERFLOWS = 40
+
+
+class FindingWarning(UserWarning):
+    """`watch` has a new finding."""
+
+
+class Watcher:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        history: History,
+        every: int | None,
+        callback: SampleCallback | None,
+    ) -> None:
+        self._model, self._optimizer, self._history = model, optimizer, history
+        self._every, self._callback = every, callback
+        self._ranks = Ranks(model)
+        self._held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        self._due, self._taken, self._stride = 0, 0, 1
+        self._last_sampled = 0, time.perf_counter()
+        self._began: dict[tuple[str, str], Probe] | None = None
+        self._norms: deque[float] = deque(maxlen=16)
+        self._open: tuple[Evidence, dict[str, Tensor], float] | None = None
+        self._overflows, self._unexplained, self._blamed = 0, False, False
+
+    def attach(self, hooks: ExitStack) -> None:
+        self._recall = Recall(self._model, hooks)
+        hooks.enter_context(self._optimizer.register_step_pre_hook(self._before_step))
+        hooks.enter_context(self._optimizer.register_step_post_hook(self._after_step))
+        # A NaN anywhere in the backward pass spreads to the earliest weights.
+        self._sentinel = min(self._held[:2], key=torch.numel, default=None)
+        if self._sentinel is not None and not self._ranks.sharded:
+            hooks.enter_context(self._sentinel.register_hook(self._on_gradient))
+            hooks.enter_context(self._model.register_forward_pre_hook(self._before_forward, prepend=True))
+
+    def finish(self) -> None:
+        """A loop may stop at a NaN loss, before any backward pass."""
+        if not self._blamed and not self._ranks.several and self._recall.is_newer_than_step:
+            self._blame(forward_only=True)
+
+    def _on_gradient(self, gradient: Tensor) -> None:
+        if not (self._blamed or self._recall.replaying):
+            self._unexplained = not _is_finite(gradient)
+            self._overflows = self._overflows + 1 if self._unexplained else 0
+
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        """A pass that a loss scaler skipped, or that is being accumulated, never reaches a step."""
+        if not torch.compiler.is_compiling() and self._unexplained and not self._recall.replaying:
+            self._unexplained = False
+            self._blame(forward_only=self._overflows < _MOST_OVERFLOWS, together=False)
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        # A fused optimizer is handed the scaler's verdict, and its gradients still scaled.
+        if bool(getattr(optimizer, "found_inf", False)):
+            return
+        gradient = None if self._sentinel is None or self._blamed else self._sentinel.grad
+        if gradient is not None and not _is_finite(whole(gradient) if self._ranks.sharded else gradient):
+            self._blame(forward_only=False)
+        elif self._history.steps >= self._due and not self._blamed:
+            started = time.perf_counter()
+            before = {
+                name: _part(p).clone() for name, p in self._model.named_parameters() if p.grad is not None
+            }
+            self._open = self._evidence(), before, time.perf_counter() - started
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._recall.is_newer_than_step = False
+        if self._open:
+            (evidence, before, cost), self._open = self._open, None
+            started, readings = time.perf_counter(), Readings()
+            steps = {
+                name: _part(evidence.parameters[name]).float() - old.float() for name, old in before.items()
+            }
+            summarise_each(steps, readings, evidence.measured.updates)
+            readings.settle()
+            self._record(evidence, together=True)
+            self._schedule(cost + time.perf_counter() - started)
+        self._history.steps += 1
+
+    def _evidence(self, *, blaming: bool = False, backward: bool = False) -> Evidence:
+        """The last forward pass again, with the gradients that the real one left."""
+        origin, unchecked = None, "its forward pass is not seen, as under torch.compile"
+        with self._recall.replay() as subject, torch.enable_grad():
+            try:
+                found = subject and measure(subject, backward=False)
+                origin = find_origin(subject, backward=backward) if subject and blaming else None
+            except GainstageError as error:
+                found, unchecked = None, str(error)
+        readings = Readings()
+        if not (found and subject):
+            subject, found = (
+                Subject(self._model, Batch(())),
+                Measurements(Graph([], (), _parameter_infos(self._model)), {}, [], 1),
+            )
+            summarise_each(dict(self._model.named_parameters()), readings, found.values)
+            found.unchecked.append(f"Activations: {unchecked}.")
+        scale = getattr(self._optimizer, "grad_scale", None)
+        for name, parameter in self._model.named_parameters():
+            if parameter.grad is not None and (backward or not blaming):
+                gradient = whole(parameter.grad)
+                store = partial(found.gradients.__setitem__, name)
+                summarise(gradient if scale is None else gradient / scale, readings, store)
+        readings.settle()
+        return Evidence(replace(subject, optimizers=[self._optimizer]), found, origin, began=self._began)
+
+    def _blame(self, *, forward_only: bool, together: bool = True) -> None:
+        evidence = self._evidence(blaming=True, backward=not forward_only)
+        if evidence.origin or not forward_only:
+            self._record(evidence, together=together)
+            self._blamed = together or not self._ranks.several
+
+    def _record(self, evidence: Evidence, *, together: bool) -> None:
+        checkup = judge(evidence).checkup
+        findings = [finding for finding in checkup.findings if self._applies(finding)]
+        findings += self._leap(evidence.measured.gradients) if not findings else []
+        sample = Sample(self._history.steps, checkup.layers, checkup.parameters, findings)
+        if together:
+            sample = self._ranks.highest(
+                sample, key=lambda found: (_names_a_cause(found), len(found.findings))
+            )
+        if self._began is None:
+            self._began = {(node.module, node.call): probe for node, probe in evidence.probes()}
+        known = {(finding.code, finding.severity) for _, finding in self._history.findings}
+        new = [finding for finding in sample.findings if (finding.code, finding.severity) not in known]
+        sample = replace(sample, findings=new, layers=[replace(row, histogram=None) for row in sample.layers])
+        self._keep(sample)
+        for finding in new:
+            warnings.warn(f"step {sample.step}: {finding}", FindingWarning, stacklevel=2)
+        if self._callback:
+            self._callback(sample)
+
+    def _applies(self, finding: Finding) -> bool:
+        """Another optimizer may hold the other parameters, and one part's input is another's output."""
+        elsewhere = finding.code == "unregistered-parameter"
+        partial_view = finding.code in ("input-scale", "batch-mixing") and not self._recall.whole
+        return finding.severity != "note" and not elsewhere and not partial_view
+
+    def _leap(self, gradients: dict[str, Stats]) -> list[Finding]:
+        """The gradient's norm, against its own recent past."""
+        norm, past = math.hypot(*(stats.norm for stats in gradients.values())), list(self._norms)
+        self._norms.append(norm)
+        if not past or not 0 < 1e3 * max(statistics.median(past), past[0]) < norm:
+            return []
+        name, usual = max(gradients, key=lambda name: gradients[name].norm), statistics.median(past)
+        message = f"The gradient's norm has leapt from {usual:.3g} to {norm:.3g}, and is largest at {name}."
+        fix = "Lower the learning rate, or clip with torch.nn.utils.clip_grad_norm_."
+        return [
+            Finding(
+                "exploding-gradient", "warning", name, message, fix, None, {"norm": norm}, {"norm": usual}
+            )
+        ]
+
+    def _keep(self, sample: Sample) -> None:
+        history = self._history
+        history.findings.extend((sample.step, finding) for finding in sample.findings)
+        # The latest sample is always there, and stays only if it falls on the stride.
+        if (self._taken - 1) % self._stride and history.samples:
+            history.samples.pop()
+        if self._taken % self._stride == 0 and len(history.samples) >= _MOST_SAMPLES:
+            del history.samples[1::2]
+            self._stride *= 2
+        history.samples.append(sample)
+        self._taken += 1
+
+    def _schedule(self, cost: float) -> None:
+        """Without `every`, samples are far enough apart to cost a small share of the time."""
+        step, now = self._history.steps, time.perf_counter()
+        gap = self._every or _FEWEST_STEPS_APART
+        if not self._every and step:
+            each = (now - cost - self._last_sampled[1]) / (step - self._last_sampled[0])
+            gap = self._ranks.highest(max(gap, math.ceil(cost / (_SHARE_OF_TIME * max(each, 1e-6)))))
+        self._due, self._last_sampled = step + gap, (step, now)
+
+
+def _names_a_cause(sample: Sample) -> bool:
+    """A rank that can name the operation knows more than one that only got its NaN."""
+    return any(finding.measured for finding in sample.findings)
+
+
+def _parameter_infos(model: nn.Module) -> dict[str, ParameterInfo]:
+    return {name: ParameterInfo(tuple(p.shape), p.requires_grad) for name, p in model.named_parameters()}
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    return math.isfinite(gradient.sum(dtype=torch.float32 if gradient.itemsize < 4 else None).abs())
+
+
+def _part(parameter: Tensor) -> Tensor:
+    """Enough of a parameter to measure a step by."""
+    flat = whole(parameter).flatten()
+    return flat[:: len(flat) // _KEPT_OF_A_PARAMETER | 1]
