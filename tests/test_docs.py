@@ -31,7 +31,9 @@ def test_blocks_are_found_with_their_lines_and_excuses():
     assert list(blocks(text)) == [("\n\nx = 1\n", True), ("\n" * 6 + "y\n", False)]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
+)
 def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")

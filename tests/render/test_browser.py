@@ -2,24 +2,14 @@
 
 import html
 import json
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 
+from tests.render.browser import CHROMIUM, chromium
 from tests.render.samples import HOSTILE, fading, hostile
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
-
-FLAGS = [
-    "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync", "--window-size=1100,900",
-]  # fmt: skip
-if hasattr(os, "geteuid") and os.geteuid() == 0:
-    FLAGS.append("--no-sandbox")
 
 PROBE = """<script>
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
@@ -37,11 +27,13 @@ const seen = {
   charts: all("figure").map((figure) => figure.ariaLabel.split(":")[0]),
   paper: getComputedStyle(document.body).backgroundColor,
   lettering: getComputedStyle(all("figure text").find((t) => t.textContent === "Signal by depth")).fill,
-  overlaps: all("figure").flatMap((f) => boxes(f).filter((a, i, list) => list.slice(0, i).some((b) => meet(a, b)))),
+  overlaps: all("figure").flatMap(boxes)
+    .filter((a, i, list) => list.slice(0, i).some((b) => meet(a, b))),
   clipped: all("figure").flatMap((f) => boxes(f).filter((a) => a.right > f.getBoundingClientRect().right)),
   sideways: document.documentElement.scrollWidth > innerWidth,
   outside: all("*").flatMap((node) => [...node.attributes])
-    .filter((a) => /^(src|href)$/.test(a.localName) && !/^(#|data:)/.test(a.value.trim())).map((a) => a.value),
+    .filter((a) => /^(src|href)$/.test(a.localName) && !/^(#|data:)/.test(a.value.trim()))
+    .map((a) => a.value),
   ascending: sortedBy("std"),
   descending: sortedBy("std"),
 };
@@ -53,9 +45,7 @@ def browse(report, folder, dark=False):
     page = folder / "report.html"
     report.save(page)
     page.write_text(page.read_text("utf-8").replace("</body>", f"{PROBE}</body>"), "utf-8")
-    theme = f"--blink-settings=preferredColorScheme={0 if dark else 1}"
-    command = [CHROMIUM, *FLAGS, theme, f"--user-data-dir={folder / 'profile'}", "--dump-dom", page.as_uri()]
-    shown = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
+    shown = chromium(page, "--dump-dom", dark=dark)
     return json.loads(html.unescape(re.search(r"(?s)<body>(.*)</body>", shown)[1]))
 
 
@@ -68,7 +58,8 @@ def test_the_page_is_legible_and_sorts(depth, dark, tmp_path):
     seen = browse(fading(depth), tmp_path, dark)
     assert seen["heading"].startswith("Not healthy: 1 error")
     assert seen["charts"] == [
-        "Signal by depth", "Gradient by depth", "Distribution by depth", "Dead and saturated units", "Update ratio",
+        "Signal by depth", "Gradient by depth", "Distribution by depth", "Dead and saturated units",
+        "Update ratio",
     ]  # fmt: skip
     darker, lighter = (seen["paper"], seen["lettering"]) if dark else (seen["lettering"], seen["paper"])
     assert brightness(darker) < 50 and brightness(lighter) > 200

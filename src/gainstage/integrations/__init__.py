@@ -1,1 +1,1 @@
-"""Callbacks for training frameworks."""
+"""Callbacks for Lightning, transformers' Trainer and TensorBoard. Each module imports its own library."""

@@ -26,7 +26,7 @@ def checkup_view(checkup: Checkup) -> RenderableType:
         parts += ["", depth_profile(checkup.layers, checkup.first_abnormal)]
     if checkup.jacobian:
         parts += ["", Text(wording.jacobian_summary(checkup))]
-    parts += _section("Not checked", checkup.unchecked)
+    parts += _section("Not checked", checkup.unchecked, "dim")
     return Group(*parts)
 
 
@@ -52,11 +52,11 @@ def _finding(finding: Finding, prefix: str = "") -> RenderableType:
     return Group(heading, Padding.indent(Group(plain(finding.message), fix), 2))
 
 
-def _section(title: str, lines: Iterable[str]) -> Iterator[RenderableType]:
-    items = [Padding.indent(plain(line), 2) for line in lines]
+def _section(title: str, lines: Iterable[str], style: str = "") -> Iterator[RenderableType]:
+    items = [Padding.indent(plain(line, style), 2) for line in lines]
     if items:
         yield ""
-        yield Group(Text(title, "bold"), *items)
+        yield Group(Text(title, style or "bold"), *items)
 
 
 def _by_step(samples: list[Sample]) -> Table:

@@ -1,0 +1,52 @@
+"""Remakes what is generated in the manual: findings.md and the pictures. Run `python -m docs.generate`."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from gainstage.checkup.catalogue import CODES, explanation
+from tests.render.browser import chromium
+from tests.test_docs import blocks
+
+DOCS = Path(__file__).resolve().parent
+INTRODUCTION = """\
+# Findings
+
+<!-- Made from the findings' docstrings by `python -m docs.generate`. Edit those, not this page. -->
+
+A report names the first cause and folds its consequences into it.
+`gainstage explain CODE` prints a section of this page.
+
+| Severity | Meaning |
+|---|---|
+| `error` | It will not train, or it trains the wrong thing. `report.ok` is false |
+| `warning` | It trains measurably worse |
+| `note` | Harmless |
+
+| Code | What it finds |
+|---|---|
+"""
+
+
+def findings_page():
+    index = "".join(f"| [`{code}`](#{code}) | {explanation(code).splitlines()[0]} |\n" for code in CODES)
+    return INTRODUCTION + index + "".join(f"\n## {code}\n\n{explanation(code)}\n" for code in CODES)
+
+
+def pictures():
+    """The pages' own examples save their pictures."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for page in ("reports.md", "why-signals-vanish.md"):
+            torch.manual_seed(0)
+            exec("".join(code for code, _ in blocks((DOCS / page).read_text("utf-8"))), {})
+        chromium(Path("report.html"), "--screenshot=page.png")
+        for picture in Path().glob("*.png"):
+            shutil.copy(picture, DOCS / "images")
+
+
+if __name__ == "__main__":
+    (DOCS / "findings.md").write_text(findings_page(), "utf-8")
+    pictures()

@@ -1,0 +1,171 @@
+"""The commands."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.markdown import Markdown
+from rich.table import Column
+
+import gainstage as gs
+from gainstage.checkup.catalogue import CODES, explanation
+from gainstage.cli.options import Destination, Display, Json, Request, Seed, Start, Step, grouped
+from gainstage.cli.output import show, show_result, tell, working
+from gainstage.cli.simulating import simulate
+from gainstage.errors import GainstageError
+from gainstage.render.text import plain, table
+
+if TYPE_CHECKING:
+    from gainstage.cli.jobs import Job
+
+app = typer.Typer(
+    help="Give a PyTorch network a start from which it trains, and find the layer that loses the signal.",
+    epilog="Exit codes: 0 healthy, 1 an error was found, 2 bad usage or input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gainstage {version('gainstage')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@contextmanager
+def _job(request: Request, runs: bool = True) -> Iterator[tuple["Job", Callable[[str], None]]]:
+    with working() as stage:
+        stage(f"Building {request.model}")
+        from gainstage.cli.jobs import prepare
+
+        yield prepare(request, runs), stage
+
+
+def _finish(result: Any, display: Display, ok: bool = True, pictured: Any = None) -> None:
+    if display.html is not None:
+        (result if pictured is None else pictured).save(display.html)
+        tell(f"Saved {display.html}")
+    show_result(result, display.json)
+    raise typer.Exit(0 if ok else 1)
+
+
+@app.command()
+@grouped
+def check(
+    request: Request,
+    step: Step,
+    display: Display,
+    jacobian: Annotated[bool, typer.Option("--jacobian", help="Measure its singular values too.")] = False,
+) -> None:
+    """Say which layer loses the signal, why, and how to mend it."""
+    with _job(request) as (job, stage):
+        stage("Checking")
+        report = job.call(gs.check, optimizer=job.optimizer(step), jacobian=jacobian)
+    _finish(report, display, report.ok)
+
+
+@app.command()
+@grouped
+def plan(request: Request, start: Start, json: Json = False) -> None:
+    """Show the start that each parameter would get, and why."""
+    with _job(request, runs=start.calibrate) as (job, stage):
+        stage("Planning")
+        decisions = job.call(gs.plan, seed=request.seed, **vars(start))
+    show_result(decisions, json)
+
+
+@app.command()
+@grouped
+def init(request: Request, start: Start, destination: Destination, display: Display) -> None:
+    """Give the model a good start, and write its weights to --out."""
+    if destination.out is None:
+        raise GainstageError("Say where the weights go: --out start.safetensors. To write nothing, use plan.")
+    report = None
+    with _job(request, runs=start.calibrate or display.html is not None) as (job, stage):
+        before = job.call(gs.check) if display.html else None
+        stage("Initialising")
+        device = "cpu" if request.device == "meta" else None
+        decisions = job.call(gs.init, seed=request.seed, device=device, **vars(start))
+        if before is not None:
+            report = job.call(gs.check).compared_with(before)
+        job.write_weights(destination)
+    _finish(decisions, display, pictured=report)
+
+
+@app.command()
+@grouped
+def fix(request: Request, step: Step, destination: Destination, display: Display) -> None:
+    """Make the smallest repair, check again, and write the weights to --out."""
+    with _job(request) as (job, stage):
+        stage("Repairing")
+        report = job.call(gs.fix, optimizer=job.optimizer(step), seed=request.seed)
+        job.write_weights(destination)
+    if report.changes and destination.out is None:
+        tell("The repair was not saved. To keep it, add --out fixed.safetensors.")
+    _finish(report, display, report.ok)
+
+
+@app.command()
+@grouped
+def compare(
+    request: Request,
+    display: Display,
+    start: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A scheme, current, default, or file.py:function. Repeat it."),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many seeds.")] = 5,
+) -> None:
+    """Check several starts over several seeds: current, xavier, he and auto, unless told."""
+    with _job(request) as (job, stage):
+        from gainstage.cli.user_code import imported
+
+        starts = {name: imported(name) if ":" in name else name for name in start or ()}
+        comparison = job.call(
+            partial(gs.compare, starts=starts) if starts else gs.compare,
+            seeds=range(request.seed, request.seed + seeds),
+            progress=lambda label, seed: stage(
+                f"Checking {label}, seed {seed - request.seed + 1} of {seeds}"
+            ),
+        )
+    _finish(comparison, display, bool(comparison.healthy_starts))
+
+
+app.command()(simulate)
+
+
+@app.command()
+def explain(
+    code: Annotated[str | None, typer.Argument(metavar="CODE", help="Such as dead-units.")] = None,
+) -> None:
+    """Say what a finding means and how to mend it. Without a code, list them all."""
+    if code is not None:
+        show(Markdown(explanation(code.lower().replace("_", "-"))))
+        return
+    rows = table(Column("code", no_wrap=True), "finds")
+    for listed in CODES:
+        rows.add_row(plain(listed, "bold"), plain(explanation(listed).partition("\n")[0]))
+    show(rows)
+
+
+@app.command()
+@grouped
+def demo(display: Display, seed: Seed = 0) -> None:
+    """Watch a deep network fail, get its check-up, get a new start, and train."""
+    with working() as stage:
+        from gainstage.cli.demo import Demo
+
+        story = Demo.run(seed, stage)
+    _finish(story, display, pictured=story.report)
