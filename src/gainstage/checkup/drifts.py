@@ -108,7 +108,7 @@ def _is_one_faint_layer(evidence: Evidence, drift: Drift) -> bool:
 
 
 def is_evaluating_fresh(evidence: Evidence, stretch: Stretch) -> bool:
-    """The whole model is in evaluation mode, where norms that would hold the signal in training do nothing."""
+    """The whole model is in evaluation mode, where fresh batch norms do nothing."""
     nodes = (node for step in stretch.steps for node in step.nodes)
     return not evidence.subject.model.training and any(map(is_fresh_and_frozen, nodes))
 

@@ -31,9 +31,9 @@ def sharpness(scores: Tensor, axis: int) -> Tensor:
     count = math.prod(rows.shape[:-1])
     picked = np.unravel_index(np.linspace(0, count - 1, min(count, _ROWS)).astype(np.int64), rows.shape[:-1])
     rows = widened(rows[tuple(torch.as_tensor(at, device=rows.device) for at in picked)])
-    # A mask of −1e4 must be told from scores that are themselves huge.
+    # A mask, which may be as soft as −100, must be told from scores that are themselves huge.
     top = rows.amax(-1, keepdim=True)
-    visible = rows > -(5e3 + 10 * top.abs()).clamp(max=1e8)
+    visible = rows > -(50 + 4 * top.abs()).clamp(max=1e8)
     keys = visible.sum(-1)
     mean = rows.where(visible, 0).sum(-1) / keys
     variance = (rows - mean[:, None]).where(visible, 0).square().sum(-1) / (keys - 1)

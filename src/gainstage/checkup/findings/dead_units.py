@@ -83,9 +83,11 @@ def _negative_bias(evidence: Evidence, node: Node, feed: Feed) -> str | None:
     reach = max(before.signal or 0.0, before.variety or 0.0) if before else 0.0
     # PyTorch's own draw goes as low as −1/√fan_in.
     drawn = feed.layer.fan_in**-0.5 if feed.layer else 0.0
+    # A branch may be started quiet on purpose.
+    least = 1.5 if node.id in evidence.anatomy.enclosing else 0.45
     for name in feed.biases:
-        if evidence.values[name].max_abs > 0.5:
+        if evidence.values[name].max_abs > least:
             values = local_part(evidence.parameters[name]).detach()
-            if (values < -max(2.5 * reach, 1.05 * drawn, 0.45)).float().mean() >= _MANY:
+            if (values < -max(2.5 * reach, 1.05 * drawn, least)).float().mean() >= _MANY:
                 return name
     return None

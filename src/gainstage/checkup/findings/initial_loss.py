@@ -117,7 +117,7 @@ def _off_target(evidence: Evidence, head: Layer, biases: list[str], loss: Loss) 
     centre, spread = statistics.fmean(loss.target_mean), statistics.fmean(loss.target_std)
     size = max(math.hypot(centre, spread), 0.5)
     if rms > 6 * size and found_std(evidence, head) > 2 * wanted_std(evidence, head):
-        told = f"The predictions start with rms {rms:.3g}, and the targets have {math.hypot(centre, spread):.3g}."
+        told = f"Predictions start with rms {rms:.3g}, and the targets have {math.hypot(centre, spread):.3g}."
         return _too_large(evidence, head, told, rms / size / 2, 2 * rms / size)
     if abs(centre - mean) < max(20.0, 5 * spread) or loss.samples < 8:
         return None

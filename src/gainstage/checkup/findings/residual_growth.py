@@ -58,7 +58,7 @@ def find(evidence: Evidence) -> Suspicion | None:
 
 
 def _damped(evidence: Evidence, residual: Residual, blocks: int) -> list[Repair]:
-    """Scales the branch's end so that all the branches together add the variance that the stream began with."""
+    """Scales the branch's end so that all branches together add less variance than the stream began with."""
     skip, branch = evidence.sketch_of(residual.skip), evidence.sketch_of(residual.branch)
     share = branch.rms / skip.rms if skip and branch and 0 < skip.rms < math.inf else 1.0
     factor = min(1 / (max(share, 1e-9) * math.sqrt(2 * blocks)), 1.0) if math.isfinite(share) else 0.0
