@@ -34,7 +34,7 @@ class Case:
 
     def offers(self, start):
         # Both packages take minutes to start 1,000 layers, and that target names no contender.
-        if self.family == VERY_DEEP and start in ("lsuv", "anyinit"):
+        if self.family == VERY_DEEP and start.startswith(("lsuv", "anyinit")):
             return False
         # Where a case has no recipe of its own, He or Xavier is the recipe.
         return start != "recipe" or self.recipe is not None

@@ -14,7 +14,7 @@ LEGEND = (
     "learning rate. A start that ends at twice the goal's error or more, at every rate, runs on one seed. "
     "An empty cell was not run."
 )
-MARKERS = dict(zip(STARTS, "xs^vDo", strict=True))
+MARKERS = dict(zip(STARTS, "xs^vDdo", strict=True))
 
 
 def _families(results):

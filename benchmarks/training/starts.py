@@ -11,7 +11,7 @@ from benchmarks import peers
 from benchmarks.training.models import Residual
 
 OURS = "gainstage"
-STARTS = ("default", "he-xavier", "recipe", "lsuv", "anyinit", OURS)
+STARTS = ("default", "he-xavier", "recipe", "lsuv", "anyinit", "anyinit-analytic", OURS)
 CALIBRATION_BATCH = 128
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d)
 
@@ -33,6 +33,7 @@ def _started(case, start, seed):
         "recipe": lambda: case.recipe(model),
         "lsuv": lambda: peers.lsuv(model, inputs),
         "anyinit": lambda: peers.anyinit(model, inputs),
+        "anyinit-analytic": lambda: peers.anyinit(model, inputs, mode="analytic"),
         OURS: lambda: gs.init(model, inputs, target, loss=case.task.loss, seed=seed),
     }[start]()
     return model

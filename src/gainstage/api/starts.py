@@ -15,6 +15,7 @@ from gainstage.planning.options import Globs, Options, Style, choose, require_nu
 from gainstage.sampling import apply_fills, inspect_values
 from gainstage.sampling.calibrating import calibrated, input_moments
 from gainstage.sampling.names import spellings
+from gainstage.sampling.previews import scalars_known
 from gainstage.sampling.writing import check_seed, fresh_seed
 from gainstage.tracing import (
     Batch,
@@ -22,6 +23,7 @@ from gainstage.tracing import (
     as_batch,
     has_lazy_tensors,
     materialize,
+    require_module,
     trace,
     trace_without_inputs,
     with_shapes,
@@ -92,18 +94,21 @@ def plan(
     >>> entry.fan_in, entry.activation, round(entry.std, 4)
     (200, 'relu', 0.1)
     """
+    require_module(model)
     style = Style(scheme, distribution, mode)
     require_number("relu_bias", relu_bias)
     check_seed(0 if seed is None else seed)
     if inputs is not None:
         batch = as_batch(model, inputs, target)
         shaped = with_shapes(model, batch)
-        graph = trace(shaped, batch, loss)
+        with scalars_known(shaped):
+            graph = trace(shaped, batch, loss)
     elif calibrate or target is not None or loss is not None:
         raise GainstageError("`target`, `loss` and `calibrate` need a real batch. Pass `inputs` too.")
     else:
         shaped = model
-        graph, batch = trace_without_inputs(model)
+        with scalars_known(model):
+            graph, batch = trace_without_inputs(model)
     if not graph.parameters:
         raise GainstageError(
             "The model has no parameters. If its layers are in a plain list or dict, use nn.ModuleList or "

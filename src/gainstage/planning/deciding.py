@@ -14,8 +14,9 @@ from gainstage.planning.options import Options, Style
 from gainstage.planning.planner import Pass, overridden
 from gainstage.planning.ties import Correction, improved, tied_heads
 from gainstage.planning.trained import refuse_to_overwrite, trained_names
-from gainstage.planning.tune import T
 from gainstage.planning.values import Values
+
+_MOST_CORRECTIONS = 5
 
 
 def decide(
@@ -98,8 +99,8 @@ def _settled_pass(
     correction = Correction({})
     planned = Pass(anatomy, options, fixed, inputs, chains, correction).run()
     for name in (name for name in anatomy.applied if name not in fixed and tied_heads(anatomy, name)):
-        for _ in range(8):
-            may_grow = options.style.scheme == "auto" and correction.growth < T.tie
+        for _ in range(_MOST_CORRECTIONS):
+            may_grow = options.style.scheme == "auto"
             if not (better := improved(anatomy, planned.flow, name, correction, may_grow=may_grow)):
                 break
             correction = better

@@ -73,11 +73,23 @@ class Keeper:
         outlets = self._anatomy.outlets[layer] if layer else []
         if any(outlet.role == "output" for outlet in outlets):
             return "a prior on the output"
-        sink = self._anatomy.sinks[use.node]
-        if sink.kind == "activation" and isinstance(sink.node.op, Pointwise):
-            # A function of one sign that feeds no layer is a gate, a rate or a step size.
-            after = self._anatomy.sinks[sink.node]
-            feeds_layer = after.kind == "output" or after.node.id in self._anatomy.layers
-            controls = sink.node.op.curve.at(-3) * sink.node.op.curve.at(3) > 0 and not feeds_layer
-            return "sets a gate or a rate" if controls else None
-        return "sets a gate or a rate" if sink.kind == "modulation" and values.constant else None
+        return "sets a gate or a rate" if _sets_a_gate(self._anatomy, use, values.constant) else None
+
+
+def _sets_a_gate(anatomy: Anatomy, bias: Use, constant: bool) -> bool:
+    sink = anatomy.sinks[bias.node]
+    if sink.kind == "activation" and isinstance(sink.node.op, Pointwise):
+        # A function of one sign that feeds no layer is a gate, a rate or a step size.
+        curve, after = sink.node.op.curve, anatomy.sinks[sink.node]
+        return (
+            curve.at(-3) * curve.at(3) > 0 and after.kind != "output" and after.node.id not in anatomy.layers
+        )
+    return sink.kind == "modulation" and constant
+
+
+def value_matters(anatomy: Anatomy, name: str) -> bool:
+    """The plan depends on what this small parameter holds."""
+    uses = anatomy.uses.get(name, ())
+    return any(
+        use.role == "scale" or (use.role == "bias" and _sets_a_gate(anatomy, use, True)) for use in uses
+    )

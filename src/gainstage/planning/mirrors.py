@@ -16,8 +16,10 @@ from gainstage.anatomy.units import Labels, joined, moved, numbered
 from gainstage.anatomy.walks import is_affine
 from gainstage.graph import Concat, Convolution, Gather, Move, Node, Norm, Pointwise, Reduce
 from gainstage.planning.fills import Orthogonal
-from gainstage.planning.tune import T
+from gainstage.theory.curves import Curve
 
+# With fewer activations in a row, independent draws lose nothing.
+_SHALLOWEST = 4
 # The label of a concatenated unit that belongs to no pair of the layer being followed.
 _FOREIGN = np.iinfo(np.int64).max
 
@@ -39,11 +41,7 @@ class Chains:
 def find_chains(anatomy: Anatomy, is_free: Callable[[str], bool]) -> Chains:
     """`is_free` says whether a parameter is this scheme's to decide."""
     chains = Chains(depths=_depths(anatomy))
-    deep = [
-        layer
-        for layer, depth in chains.depths.items()
-        if depth >= T.mindepth and T.mirror and (T.bnmirror or not anatomy.outlets[layer][0].sink.normalised)
-    ]
+    deep = [layer for layer, depth in chains.depths.items() if depth >= _SHALLOWEST]
     for layer in deep:
         if obstacle := _own_obstacle(anatomy, layer, is_free):
             chains.obstacles[layer] = obstacle
@@ -53,7 +51,7 @@ def find_chains(anatomy: Anatomy, is_free: Callable[[str], bool]) -> Chains:
     start = 1
     for layer in (layer for layer in deep if layer in able):
         curve = anatomy.outlets[layer][0].activation
-        if curve is None or curve.is_odd or anatomy.outlets[layer][0].role == "output":
+        if curve is None or not needs_pairs(curve) or anatomy.outlets[layer][0].role == "output":
             continue
         labels = _paired_up(layer.width, _groups(layer)).reshape(
             numbered(layer.node.shape, layer.unit_axes).shape
@@ -74,6 +72,13 @@ def find_chains(anatomy: Anatomy, is_free: Callable[[str], bool]) -> Chains:
         if columns is not None or layer not in chains.obstacles:
             chains.structures[layer] = _structure(layer, columns, layer in chains.paired)
     return chains
+
+
+def needs_pairs(curve: Curve) -> bool:
+    """Pairs cancel the even part, at the cost of half the width. For tanh or ELU that gains too little."""
+    odd = curve.odd_part
+    even = abs(curve.at(0.1) + curve.at(-0.1))
+    return even > 3 * abs(odd.at(0.1) - 100 * odd.at(0.001))
 
 
 def _depths(anatomy: Anatomy) -> dict[Layer, int]:
@@ -248,7 +253,7 @@ def _taps(layer: Layer, op: Convolution, room: float) -> Labels:
         for start, step, size in zip(first, op.stride, kernel, strict=True)
     ]
     # An unpadded kernel needs every tap to see the border, and a widening one has room for them all.
-    if not op.transposed and (not padding.any() or room >= 2 or not T.taps):
+    if not op.transposed and (not padding.any() or room >= 2):
         windows = [range(size) for size in kernel]
     taps = np.zeros(kernel, dtype=np.int64)
     for number, tap in enumerate(product(*windows), start=1):

@@ -8,7 +8,6 @@ import numpy as np
 from gainstage.anatomy import Anatomy, Layer, criterion_of
 from gainstage.anatomy.walks import affine_factor, affine_run
 from gainstage.graph import Loss, Pointwise
-from gainstage.planning.tune import T
 from gainstage.theory.quadrature import Array
 
 # A batch that shows few of many classes was probably never shuffled.
@@ -37,8 +36,8 @@ def output_aim(anatomy: Anatomy, layer: Layer) -> Aim:
 
     if loss.expects == "values" and mean.size and not curves:
         return _regression(mean / factor, np.array(loss.target_std) / factor)
-    # Logits of variance v add v/2 to the first loss.
-    variance = min(T.head * math.log(max(layer.width, 2)), 1.0) / factor**2
+    # Logits of variance v add v/2 to the first loss: here a tenth of ln C at most. Smaller ones learn later.
+    variance = min(0.2 * math.log(max(layer.width, 2)), 0.8) / factor**2
     if loss.expects == "binary logits" or (loss.expects == "probabilities" and curves):
         if (prior := _binary_prior(mean, loss.samples)) is not None:
             return Aim(

@@ -10,7 +10,7 @@ from gainstage.anatomy import Anatomy, Flow, Layer, Moments, Outlet, Use, Weight
 from gainstage.anatomy.units import Labels
 from gainstage.anatomy.walks import before_affine
 from gainstage.graph import Parameter, Recurrent
-from gainstage.planning.auto import Auto, activation_variance, branch_variance
+from gainstage.planning.auto import GAIN_GROWTH, Auto, activation_variance, branch_variance
 from gainstage.planning.choices import Choice, Part, constant_entry, weight_entry
 from gainstage.planning.entries import Entry
 from gainstage.planning.fills import Draw, Profile
@@ -21,7 +21,6 @@ from gainstage.planning.recurrent import recurrent_entries
 from gainstage.planning.tables import sum_after, table_entry
 from gainstage.planning.textbook import textbook
 from gainstage.planning.ties import Correction
-from gainstage.planning.tune import T
 
 _TABLES = ("embedding", "position", "token")
 # For values that would be kept, had they ever been set.
@@ -52,7 +51,7 @@ class Pass:
         self.flow = Flow(
             anatomy.graph, anatomy.layers, self._moments, inputs, planning=True, mirrored=chains.readers
         )
-        self._auto = Auto(anatomy, self.flow, chains, set(self._biases), correction.growth)
+        self._auto = Auto(anatomy, self.flow, chains, self._biases, correction.growth)
 
     def run(self) -> "Pass":
         graph, flow = self._anatomy.graph, self.flow
@@ -211,7 +210,8 @@ class Pass:
             residual = anatomy.branch_ends.get(use.node.id)
             if residual and style.scheme == "auto":
                 gain = min(
-                    math.sqrt(branch_variance(self.flow, residual, T.gain_end * self._correction.growth)), 1.0
+                    math.sqrt(branch_variance(self.flow, residual, GAIN_GROWTH * self._correction.growth)),
+                    1.0,
                 )
                 reason = f"ends one of {len(residual.stream.residuals)} branches: effective gain {gain:.3g}"
             return constant_entry(use.role, shape, (gain - use.offset) / use.factor, reason)

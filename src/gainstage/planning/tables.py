@@ -7,7 +7,10 @@ from gainstage.anatomy.walks import affine_factor, affine_run, is_affine
 from gainstage.graph import Add, Constant, Lookup, Node, Parameter
 from gainstage.planning.entries import Entry
 from gainstage.planning.fills import Draw, Profile
-from gainstage.planning.tune import T
+
+# Below this, the first updates of a wide model drown the stream, and its branches vanish in half precision.
+_FAINTEST = 0.125
+_ADDED = 0.3
 
 
 def table_entry(anatomy: Anatomy, name: str, use: Use, distribution: str | None, scale: float) -> Entry:
@@ -24,21 +27,13 @@ def table_entry(anatomy: Anatomy, name: str, use: Use, distribution: str | None,
     width = total.shape[-1] if total.shape else 1
 
     if projected or content is None:
-        level, reason = (
-            T.vpos * (T.level**0.5 if anatomy.sinks[total].normalised else 1),
-            "as large as the signal that it joins",
-        )
-    elif tables[content] > 1.5 or not (
-        anatomy.sinks[total].normalised
-        or (T.postemb and any(r.skip is total for r in anatomy.residuals.values()))
-    ):
-        level, reason = min(tables[content], 1.0) if anatomy.sinks[total].normalised else 1.0, "unit variance"
-    elif fixed > 0.1:
-        level, reason = 1.0, "unit variance, like the fixed values added to it"
+        level, reason = 1.0, "as large as the signal that it joins"
+    elif tables[content] > 1.5 or fixed > 0.1 or not anatomy.sinks[total].normalised:
+        level, reason = 1.0, "unit variance"
     else:
-        level, reason = T.emb * width**-0.5, "rows of unit length, since a norm follows"
+        level, reason = max(width**-0.5, _FAINTEST), "a norm follows, so a small table only learns faster"
     if not projected and use.node is not content:
-        level, reason = level * T.pos, "fainter than the embedding that it is added to"
+        level, reason = level * _ADDED, "fainter than the embedding that it is added to"
     factor = abs(use.factor) * tables.get(use.node, 1.0)
     if abs(factor - 1) > 1e-3:
         reason += f", after its factor of {factor:.3g}"

@@ -8,7 +8,8 @@ from gainstage.anatomy.walks import affine_factor, affine_run, is_affine
 from gainstage.graph import Add, Lookup, Multiply, Node, Norm
 from gainstage.planning.outputs import output_aim
 from gainstage.planning.tables import sum_after
-from gainstage.planning.tune import T
+
+_MOST_GROWTH = 32.0
 
 
 class Correction(NamedTuple):
@@ -37,11 +38,11 @@ def improved(
     spread = math.sqrt(flow[head.node].square / output_aim(anatomy, head).variance)
     after = affine_factor(affine_run(anatomy.graph, head.node))
     peak = head.fan_in * flow[head.operand].square * _share(anatomy, flow, head.signal, name) * after
-    excess = peak / max(math.log(head.width) - T.own, 1.0)
+    excess = peak / max(math.log(head.width) - 1, 1.0)
     if not 0 < max(spread, excess) < math.inf or abs(math.log(max(spread, excess))) < 0.03:
         return None
-    if may_grow and excess > 1.03 * spread:
-        return before._replace(growth=before.growth * 2)
+    if may_grow and before.growth == 1 and excess > 1.03 * spread:
+        return before._replace(growth=min(8 * (excess / spread) ** 2, _MOST_GROWTH))
     totals = (sum_after(anatomy, use.node).id for use in anatomy.uses[name] if use.role == "embedding")
     shrunk = {total: before.tables.get(total, 1.0) / max(spread, excess) for total in totals}
     return before._replace(tables={**before.tables, **shrunk})

@@ -14,7 +14,7 @@ from gainstage.anatomy import Anatomy, Layer
 from gainstage.graph import Convolution
 
 _UNITS = 128
-_FEATURES = 1024
+_FEATURES = 512
 _PAIRS_AT_EACH_END = 16
 # In standard deviations of chance: for all pairs together or one alone, and for one among trained others.
 _CERTAIN, _LIKELY = 5.5, 2.0
@@ -65,9 +65,9 @@ def _score(outgoing: Tensor, incoming: Tensor) -> float | None:
     first, second = outgoing @ outgoing.T, incoming @ incoming.T
     # A unit that repeats or mirrors an earlier one was made that way, and would count twice.
     distinct = (torch.maximum(first.abs(), second.abs()).tril(-1) < 0.9999).all(1)
-    rows, columns = torch.triu_indices(count := int(distinct.sum()), count, 1, device="cpu")
-    first, second = (gram[distinct][:, distinct][rows, columns] for gram in (first, second))
-    if count < 8 or torch.allclose(first, second, atol=1e-4):
+    wanted = (distinct & distinct[:, None]).triu(1).numpy()
+    first, second = (torch.from_numpy(gram.numpy()[wanted]) for gram in (first, second))
+    if distinct.sum() < 8 or torch.allclose(first, second, atol=1e-4):
         return None
     # Orthogonal units overlap only by rounding.
     if min(first.std() * outgoing.shape[1] ** 0.5, second.std() * incoming.shape[1] ** 0.5) < 0.1:

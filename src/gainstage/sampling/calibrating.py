@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -16,6 +15,7 @@ from gainstage.graph import Node
 from gainstage.planning.choices import rescaled
 from gainstage.planning.entries import Decisions
 from gainstage.sampling.applying import apply_fills
+from gainstage.sampling.names import swapped
 from gainstage.tracing import Batch, Call, observed_run
 
 _Place: TypeAlias = tuple[str, str, object, int]
@@ -50,36 +50,16 @@ def calibrated(
 ) -> Decisions:
     """The decisions, with each weight scaled so that its product has the `wanted` mean square."""
     corrector = _Corrector(anatomy, decisions, wanted)
-    with _tried_on(model, decisions):
+    planned = map(model.get_parameter, decisions)
+    with swapped(model, {own: nn.Parameter(torch.empty_like(own)) for own in planned}):
+        fills = {name: entry.fill for name, entry in decisions.items()}
+        apply_fills(model, fills, seed=decisions.seed, shapes={})
         observed_run(model, batch, corrector)
     entries = dict(decisions.entries)
     for name, factor in corrector.factors.items():
         entry = rescaled(entries[name], factor)
         entries[name] = replace(entry, reason=f"{entry.reason}; calibrated on the batch")
     return replace(decisions, entries=entries)
-
-
-@contextmanager
-def _tried_on(model: nn.Module, decisions: Decisions) -> Iterator[None]:
-    """The model with the planned values in memory of their own, so that its own are never touched."""
-    originals = {name: model.get_parameter(name) for name in decisions}
-    stand_ins = {id(own): nn.Parameter(torch.empty_like(own)) for own in originals.values()}
-    slots = [
-        (module, name, own)
-        for module in model.modules()
-        for name, own in module.named_parameters(recurse=False, remove_duplicate=False)
-        if id(own) in stand_ins
-    ]
-    try:
-        for module, name, own in slots:
-            setattr(module, name, stand_ins[id(own)])
-        apply_fills(
-            model, {name: entry.fill for name, entry in decisions.items()}, seed=decisions.seed, shapes={}
-        )
-        yield
-    finally:
-        for module, name, own in slots:
-            setattr(module, name, own)
 
 
 class _Corrector:

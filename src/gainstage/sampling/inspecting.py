@@ -10,21 +10,25 @@ from torch import nn
 from gainstage.anatomy import Anatomy
 from gainstage.planning.values import Values
 from gainstage.sampling.alignment import aligned_weights
+from gainstage.sampling.previews import previewed_parameters
 from gainstage.sampling.shards import Shard
 from gainstage.sampling.training_marks import follows_a_formula, shows_training
 
-_SIDE = 256
+_SIDE = 128
 _LONG_SIDE = 1024
 _IMPLAUSIBLE = 1e6
 
 
+@torch.autocast("cpu", enabled=False)
 def inspect_values(model: nn.Module, anatomy: Anatomy | None = None) -> dict[str, Values]:
     """A summary of each parameter that has values. It reads a corner of each, whatever the model's size.
 
     With the model's anatomy, it finds far briefer training.
     """
     values, readable = {}, {}
-    for name, parameter in model.named_parameters():
+    previews = previewed_parameters(model, anatomy) if anatomy else {}
+    for name, own in model.named_parameters():
+        parameter = previews.get(own, own)
         if parameter.is_meta or parameter.layout != torch.strided or parameter.is_complex():
             continue
         if (local := Shard.of(parameter).values.detach()).numel():
@@ -37,19 +41,22 @@ def inspect_values(model: nn.Module, anatomy: Anatomy | None = None) -> dict[str
 
 
 def _corner(tensor: torch.Tensor) -> torch.Tensor:
-    """Up to 256 whole short sides of a tensor read as a matrix, the short side first."""
+    """A corner of a tensor read as a matrix, the short side first."""
     tensor = tensor.squeeze()
     if tensor.ndim < 2:
         return tensor.reshape(1, -1)[:, : _SIDE * _SIDE]
     if tensor.ndim == 3 and min(tensor.shape[1:]) >= 32:
         tensor = tensor[0]
     matrix = tensor[:_LONG_SIDE].flatten(1)[:, :_LONG_SIDE]
-    return (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[:_SIDE]
+    # Rows are cheaper to read, and columns matter only where all of them fit.
+    return (matrix.T if matrix.shape[1] < len(tensor) <= _LONG_SIDE or matrix.shape[1] < 32 else matrix)[
+        :_SIDE
+    ]
 
 
 def _inspect(tensor: torch.Tensor, loaded: bool) -> Values:
     corner = _corner(tensor).to("cpu", torch.float32)
-    sample = corner.numpy()
+    sample = np.ascontiguousarray(corner.numpy())
     low, high = float(sample.min()), float(sample.max())
     if low == high and corner.numel() < tensor.numel():
         low, high = map(float, tensor.aminmax())
@@ -58,11 +65,12 @@ def _inspect(tensor: torch.Tensor, loaded: bool) -> Values:
         return Values(0.0, 1.0, math.inf, garbage=True)
     if low == high:
         return Values(low, 0.0, largest, constant=True, loaded=loaded)
-    mean, std = float(sample.mean()), float(sample.std())
+    some = sample.ravel()[: 2 * _SIDE * _SIDE]
+    mean, std = float(some.mean()), float(some.std())
     if len(sample) == 1:
         return Values(mean, std, largest, loaded=loaded)
-    rows = tensor.squeeze()[:_SIDE].flatten(1)[:, : 8 * _LONG_SIDE]
-    designed = largest <= 1 and follows_a_formula(rows[:16].to("cpu", torch.float32).numpy())
+    rows = tensor.squeeze()[:8].flatten(1)[:, : 8 * _LONG_SIDE]
+    designed = 0.8 < largest <= 1 and follows_a_formula(rows.to("cpu", torch.float32).numpy())
     whole = tensor.ndim == 2 and max(tensor.shape) <= _LONG_SIDE
-    trained = None if designed else shows_training(np.ascontiguousarray(sample), whole)
+    trained = None if designed else shows_training(sample, whole)
     return Values(mean, std, largest, trained=trained, loaded=loaded, designed=designed)

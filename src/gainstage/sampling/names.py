@@ -1,11 +1,12 @@
 """Names of modules and parameters, as they would be without wrappers for compiling or distributing."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from gainstage.sampling.torch_internals import WRAPPERS, children, wrapper_types
+from gainstage.sampling.torch_internals import WRAPPERS, children, own_tensors, wrapper_types
 
 _WRAPPER_PARTS = frozenset(part for _, _, part in WRAPPERS)
 # These parts are wrappers' alone, while a model's own submodule may well be called "module".
@@ -65,3 +66,21 @@ def _strip(name: str, depth: int) -> str:
     """Without private wrappers, and with `depth` 1 without a data-parallel one at the root."""
     parts = [part for part in name.split(".") if part not in _PRIVATE_PARTS]
     return ".".join(parts[depth:] if parts[0] in _WRAPPER_PARTS else parts)
+
+
+@contextmanager
+def swapped(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """The model with other tensors in the place of some of its own, which are never touched."""
+    slots = [
+        (module, name, own)
+        for module in (model.modules() if stand_ins else ())
+        for name, own in own_tensors(module).items()
+        if own in stand_ins
+    ]
+    try:
+        for module, name, own in slots:
+            setattr(module, name, stand_ins[own])
+        yield
+    finally:
+        for module, name, own in slots:
+            setattr(module, name, own)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 Matrix: TypeAlias = NDArray[np.float32]
 
-_SIDE = 256
+_VALUES = 128 * 256
 _FEWEST_VALUES = 256
 # In Tracy-Widom standard units. A random matrix passes it less than once in a billion.
 _SPIKE = 11.0
@@ -26,7 +26,7 @@ def follows_a_formula(rows: Matrix) -> bool:
 
 def shows_training(matrix: Matrix, whole: bool) -> bool | None:
     """`matrix` has its short side first, and `whole` says that its rows are complete. None if unreadable."""
-    corner = matrix[:, : _SIDE * _SIDE // len(matrix)]
+    corner = matrix[:, : _VALUES // len(matrix)]
     distinct = _distinct_rows(_distinct_rows(corner).T).T
     if distinct.size < _FEWEST_VALUES or min(distinct.shape) < 2 or _has_few_values(distinct):
         return None
@@ -49,7 +49,7 @@ def _distinct_rows(matrix: Matrix) -> Matrix:
 
 
 def _has_few_values(matrix: Matrix) -> bool:
-    return len(np.unique(matrix.ravel()[:1024])) < 32
+    return np.count_nonzero(np.diff(np.sort(matrix[:: max(len(matrix) // 16, 1), :64], axis=None))) < 32
 
 
 def _has_blurred_edge(matrix: Matrix) -> bool:
@@ -97,6 +97,7 @@ def _is_nearly_orthogonal(matrix: Matrix) -> bool:
     if len(rows) < 10:
         return False
     rows = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-    overlaps = np.einsum("ik,jk->ij", rows, rows)[np.triu_indices(len(rows), 1)]
+    overlaps = torch.from_numpy(rows) @ torch.from_numpy(rows).T
+    mean_square = float(overlaps.fill_diagonal_(0).square().sum()) / (len(rows) * (len(rows) - 1))
     # Independent rows overlap by 1 on this scale, and orthogonal ones by what half precision rounds off.
-    return bool(0.01 < math.sqrt(np.mean(overlaps**2) * rows.shape[1]) < 0.45)
+    return bool(0.01 < math.sqrt(mean_square * rows.shape[1]) < 0.45)

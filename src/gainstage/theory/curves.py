@@ -123,7 +123,7 @@ class Curve:
     def frequency(self) -> float | None:
         """ω, for a wave such as sin(ω·z)."""
         z, values = _POSITIVE[:3200], self.values[len(_POSITIVE) + 1 :][:3200]
-        with np.errstate(invalid="ignore"):
+        with np.errstate(all="ignore"):
             turns = np.flatnonzero(np.diff(values)[1:] * np.diff(values)[:-1] < 0)[:6] + 1
         if len(turns) < 6 or np.ptp(gaps := np.diff(z[turns])) > 0.2 * gaps.mean():
             return None

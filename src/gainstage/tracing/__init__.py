@@ -1,6 +1,6 @@
 """One run of a model, as a graph. This is the only place that knows torch's operators."""
 
-from gainstage.tracing.batches import Batch, as_batch
+from gainstage.tracing.batches import Batch, as_batch, require_module
 from gainstage.tracing.calls import Call, tensors_in
 from gainstage.tracing.preserve import preserved
 from gainstage.tracing.recorder import Observer
@@ -25,6 +25,7 @@ __all__ = [
     "materialize",
     "observed_run",
     "preserved",
+    "require_module",
     "returned_tensors",
     "tensors_in",
     "trace",

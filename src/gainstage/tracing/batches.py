@@ -64,16 +64,23 @@ class Signature:
         return isinstance(keyword, str) and (self._any_keyword or keyword in self._keywords)
 
 
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        is_class = isinstance(model, type) and issubclass(model, nn.Module)
+        advice = (
+            "Build it first: pass Net(), not Net." if is_class else "Pass the model first, then the batch."
+        )
+        raise GainstageError(f"The model must be a torch.nn.Module, not {type(model).__name__}. {advice}")
+
+
 def as_batch(model: nn.Module, inputs: Any, target: Any = None) -> Batch:
     """Reads a tensor, a tuple, a mapping or a `DataLoader`, and refuses what no model could run on."""
-    if not isinstance(model, nn.Module):
-        built = isinstance(model, type) and issubclass(model, nn.Module)
-        advice = "Build it first: pass Net(), not Net." if built else "Pass the model first, then the batch."
-        raise GainstageError(f"The model must be a torch.nn.Module, not {type(model).__name__}. {advice}")
+    require_module(model)
     for argument, value in (("inputs", inputs), ("target", target)):
         if isinstance(value, np.ndarray):
             raise GainstageError(
-                f"`{argument}` is a NumPy array. Pass torch.as_tensor({argument}), with .float() if it holds floats."
+                f"`{argument}` is a NumPy array. Pass torch.as_tensor({argument}), "
+                "with .float() if it holds floats."
             )
     if isinstance(inputs, Dataset):
         raise GainstageError("`inputs` is a Dataset. Pass DataLoader(dataset, batch_size=32), or one batch.")
@@ -88,8 +95,8 @@ def as_batch(model: nn.Module, inputs: Any, target: Any = None) -> Batch:
     tensors = [tensor for _, tensor in batch.named_tensors(model)]
     if not tensors and all(isinstance(value, str | bytes | int | float | None) for value in batch.args):
         raise GainstageError(
-            f"`inputs` holds no tensor: it is of type {type(inputs).__name__}. Pass one batch as a tensor, a tuple "
-            "of positional arguments, a dict of keyword arguments, or a DataLoader."
+            f"`inputs` holds no tensor: it is of type {type(inputs).__name__}. Pass one batch as a tensor, "
+            "a tuple of positional arguments, a dict of keyword arguments, or a DataLoader."
         )
     if tensors and not any(tensor.numel() for tensor in tensors):
         raise GainstageError(f"The batch is empty: its shape is {list(tensors[0].shape)}. Pass some samples.")

@@ -40,7 +40,7 @@ def _advice(error: Exception, module: nn.Module, batch: Batch, first: Tensor | N
         )
     if first is not None and weight is not None:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            return f"An embedding takes integers from 0 to {module.num_embeddings - 1}: pass such inputs, as .long()."
+            return f"That embedding takes inputs of type .long(), from 0 to {module.num_embeddings - 1}."
         if first.dtype != weight.dtype and "type" in str(error):
             return f"The layer's weights are {weight.dtype}: pass inputs.to({weight.dtype})."
         if "more than 1 value" in str(error):

@@ -71,7 +71,7 @@ def preserved_randomness(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[Snapshot]:
-    """Whatever runs inside, the model's buffers, modes and attributes and all random state end as they began."""
+    """Whatever runs inside, the model's values, modes and attributes, and all random state, are restored."""
     with torch.inference_mode(False), preserved_randomness(model):
         snapshot = Snapshot(model)
         try:

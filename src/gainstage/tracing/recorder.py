@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from types import FrameType
@@ -18,7 +18,7 @@ from gainstage.tracing.builder import Builder
 from gainstage.tracing.calls import Call, operator_name, tensors_in
 from gainstage.tracing.operators import rule_for
 from gainstage.tracing.preserve import Snapshot
-from gainstage.tracing.torch_internals import base_of, opened, untraced
+from gainstage.tracing.torch_internals import base_of, is_known_scalar, opened, real_values, untraced
 
 _OPENED = {F.multi_head_attention_forward: opened(F.multi_head_attention_forward)}
 _RANDOM = frozenset(["bernoulli", "rand", "rand_like", "uniform"])
@@ -103,7 +103,9 @@ class Recorder(TorchFunctionMode):
             self._before_write(args[0] if args else None)
         elif kwargs.get("max_norm"):
             self._before_write(args[1])
-        result = func(*args, **kwargs)
+        # A buffer whose value is known keeps it through a cast, in a model that otherwise has only shapes.
+        with real_values() if name == "to" and is_known_scalar(args[0]) else nullcontext():
+            result = func(*args, **kwargs)
         if isinstance(result, Tensor | tuple | list) or name == "setitem":
             with untraced():
                 self._record(Call(func, name, args, kwargs, args[0] if name == "setitem" else result), writes)

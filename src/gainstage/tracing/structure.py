@@ -83,14 +83,15 @@ def _refuse(saved: None) -> Tensor:
 def trace_without_inputs(model: nn.Module) -> tuple[Graph, Batch]:
     """The graph on a made-up batch, where the model makes its input evident."""
     failure = None
-    for inputs in likely_inputs(runnable(model)) if isinstance(model, nn.Module) else [None]:
+    for inputs in likely_inputs(runnable(model)):
         batch = as_batch(model, inputs)
         try:
             return trace(model, batch), batch
         except GainstageError as error:
             failure = failure or error
     raise GainstageError(
-        "This model's input is not evident from its first layer. Pass one batch: gainstage.init(model, inputs)."
+        "This model's input is not evident from its first layer. "
+        "Pass one batch: gainstage.init(model, inputs)."
     ) from failure
 
 
