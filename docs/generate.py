@@ -1,7 +1,8 @@
-"""Remakes what is generated in the manual: findings.md and the pictures. Run `python -m docs.generate`."""
+"""`python -m docs.generate` remakes findings.md and the pictures; add `findings` for that page alone."""
 
 import contextlib
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ DOCS = Path(__file__).resolve().parent
 INTRODUCTION = """\
 # Findings
 
-<!-- Made from the findings' docstrings by `python -m docs.generate`. Edit those, not this page. -->
+<!-- Made from the findings' docstrings by `python -m docs.generate findings`. Edit those. -->
 
 A report names the first cause and folds its consequences into it.
 `gainstage explain CODE` prints a section of this page.
@@ -49,4 +50,5 @@ def pictures():
 
 if __name__ == "__main__":
     (DOCS / "findings.md").write_text(findings_page(), "utf-8")
-    pictures()
+    if sys.argv[1:] != ["findings"]:
+        pictures()

@@ -63,6 +63,7 @@ def test_init_writes_ties_so_that_torch_loads_them(run, device):
     assert run(f"init net.py:Tied -i 4x8:int --seed 5 --out w.safetensors --device {device}").code == 0
     expected, loaded = build("Tied"), build("Tied")
     gs.init(expected, torch.randint(50, (4, 8)), seed=5)
+    assert Path("w.safetensors").stat().st_mode == Path("net.py").stat().st_mode
     loaded.load_state_dict(load_file("w.safetensors"))
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
@@ -74,6 +75,11 @@ def test_a_file_is_replaced_only_when_asked(run):
     assert old.read_text() == "precious"
     assert run("init net.py:shallow --out w.safetensors --force --dtype bfloat16").code == 0
     assert load_file(old)["0.weight"].dtype == torch.bfloat16
+
+
+def test_a_file_may_be_saved_the_windows_way(run):
+    Path("My Net.PY").write_text(Path("net.py").read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert run("check -i 8x6", "My Net.PY:shallow").code == 0
 
 
 def test_a_model_in_a_package_may_import_its_neighbours(run):
@@ -93,6 +99,7 @@ def test_a_model_in_a_package_may_import_its_neighbours(run):
         ("check net.py -i 8x6", "It defines deep, shallow"),
         ("check net.py:absent -i 8x6", "has no 'absent'"),
         ("check gone.py:build -i 8x6", "no file"),
+        ("check nets/first.ipynb:build -i 8x6", "file.py:factory"),
         ("check model.pt -i 8x6", "--weights"),
         ("check net.py:broken -i 8x6", "at net.py:"),
         ("check net.py:sized -i 8x6", "without arguments"),

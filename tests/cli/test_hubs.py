@@ -47,6 +47,20 @@ def test_a_folders_own_code_does_not_run_unasked(run):
     assert run("check hf:./absent").refused("no config.json")
 
 
+def test_a_folders_own_code_runs_when_trusted(run, monkeypatch):
+    monkeypatch.setattr(hf.dynamic_module_utils, "HF_MODULES_CACHE", str(Path("modules").resolve()))
+    MODELS["gpt2"]().save_pretrained("custom")
+    config = json.loads(Path("custom/config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "code.Model"}
+    Path("custom/config.json").write_text(json.dumps(config))
+    Path("custom/code.py").write_text(
+        "from transformers import GPT2LMHeadModel\nclass Model(GPT2LMHeadModel): pass\n"
+        "open('ran', 'w').close()"
+    )
+    assert run("plan hf:custom").code == 0 and not Path("ran").exists()
+    assert run("plan hf:custom --trust-remote-code").code == 0 and Path("ran").exists()
+
+
 def test_a_timm_model_works_out_its_own_inputs(run):
     pytest.importorskip("timm")
     report = run("check timm:test_resnet --fresh --json").json

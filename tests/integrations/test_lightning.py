@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import lightning
 import pytest
 import torch
@@ -34,11 +38,13 @@ X = torch.randn(256, 32, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > 0).long()
 
 
-def fit(model, *callbacks, steps=6, x=X, **keywords):
+def fit(model, *callbacks, steps=6, x=X, devices=1, **keywords):
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=list(callbacks), **quiet)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=devices, max_steps=steps, callbacks=list(callbacks), **quiet
+    )
     trainer.fit(model, DataLoader(TensorDataset(x, Y), 64, shuffle=True), **keywords)
     return trainer
 
@@ -76,6 +82,12 @@ def test_a_resumed_run_and_a_second_fit_keep_their_weights(tmp_path):
     fit(model, first)
     assert resumed.net[0].weight.equal(weight) and model.net[0].weight.equal(weight)
     assert [sample.step for sample in samples] == [4, 5]
+
+
+def test_two_processes_share_one_start():
+    command = [sys.executable, "-m", "tests.integrations.two_processes"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=300)
+    assert "equal: True, std: 0.25" in printed
 
 
 def test_a_module_without_forward_whose_step_reshapes_the_batch():

@@ -50,7 +50,7 @@ def test_before_and_after_share_a_chart():
 
 def test_the_notebook_view_styles_nothing_but_itself():
     html = history()._repr_html_()
-    assert html.lstrip().startswith('<div class="gainstage">') and "Signal by step" in html
+    assert html.lstrip().startswith('<div class="gainstage">') and "gradient by step" in html
     [style] = re.findall(r"(?s)<style.*?>(.*?)</style>", html)
     assert all(".gainstage" in selector for selector in re.findall(r"([^{}]+)\{", style))
 

@@ -38,7 +38,7 @@ def compare(
     target: Any = None,
     *,
     loss: LossFunction | None = None,
-    starts: Start | Iterable[Start] | Mapping[str, Start] = ("current", "xavier", "he", "auto"),
+    starts: Start | Iterable[Start] | Mapping[str, Start] = ("current", "he", "orthogonal", "auto"),
     seeds: int | Iterable[int] = 5,
     progress: Callable[[str, int], object] | None = None,
 ) -> Comparison:

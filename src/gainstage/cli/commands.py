@@ -128,7 +128,7 @@ def compare(
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many seeds.")] = 5,
 ) -> None:
-    """Check several starts over several seeds: current, xavier, he and auto, unless told."""
+    """Check several starts over several seeds: current, he, orthogonal and auto, unless told."""
     with _job(request) as (job, stage):
         from gainstage.cli.user_code import imported
 

@@ -107,7 +107,7 @@ def _transformers_input(name: str, config: Any) -> Tensor:
         vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
         side = getattr(vision, "image_size", 224)
         sides = (side, side) if isinstance(side, int) else side
-        return torch.randn(_SAMPLES, getattr(vision, "num_channels", 3), *sides)
+        return torch.randn(_SAMPLES if max(sides) < 384 else 2, getattr(vision, "num_channels", 3), *sides)
     if name == "input_values":
         return torch.randn(_SAMPLES, 16_000)
     if name == "input_features" and hasattr(config, "num_mel_bins"):

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, reduce
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,16 +40,16 @@ def blamed(doing: str) -> Iterator[None]:
 
 def imported(reference: str) -> Any:
     location, _, name = reference.rpartition(":")
-    if reference.endswith(".py"):
+    if reference.lower().endswith(".py"):
         location, name = reference, ""
-    if not location:
+    is_file = location.lower().endswith(".py")
+    if not is_file and (Path(location).is_file() or not all(map(str.isidentifier, location.split(".")))):
         raise GainstageError(
             f"Cannot tell what {reference!r} is. Name a model as file.py:factory, package.module:factory, "
             "hf:NAME_OR_FOLDER or timm:NAME, and give saved weights as --weights FILE."
         )
     _search_first(Path.cwd())
     with blamed(f"Importing {location}"):
-        is_file = location.endswith(".py")
         module = (
             _from_file(Path(location).expanduser().resolve())
             if is_file
@@ -81,7 +82,7 @@ def _from_file(path: Path) -> ModuleType:
         _search_first(root)
         return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from gainstage.checkup.results import Checkup, Histogram, History, LayerRow, ParameterRow, Sample
 from gainstage.render.bands import Band, Bands
 from gainstage.render.profile import spaced
-from gainstage.render.wording import label, signal
+from gainstage.render.wording import label, signal, spoken, weights
 
 Subject: TypeAlias = Checkup | History | Bands
 Values: TypeAlias = Sequence[float | None]
@@ -74,7 +74,7 @@ def _checkup(checkup: Checkup) -> list[Chart]:
 
 def _first_abnormal(checkup: Checkup, words: str) -> dict[int, str]:
     index = checkup.first_abnormal
-    return {} if index is None else {index: f"{words}: {label(checkup.layers[index])}"}
+    return {} if index is None else {index: f"{words}: {spoken(checkup.layers[index].name)}"}
 
 
 def _by_depth(runs: Mapping[str, Sequence[LayerRow]]) -> tuple[Chart, Chart]:
@@ -94,21 +94,16 @@ def _details(layers: Sequence[LayerRow], parameters: Mapping[str, ParameterRow])
     return [
         Chart("Distribution by depth", "values over the layer's largest magnitude", names, histograms=shapes),
         Chart("Dead and saturated units", "share of each activation's units", names, units, "share"),
-        _updates([row for row in parameters.values() if _is_weight(row)]),
+        _updates(weights(parameters)),
     ]
 
 
-def _is_weight(row: ParameterRow) -> bool:
-    """Biases and gains start at a constant, so a ratio to their spread says nothing."""
-    return row.trainable and len(row.shape) > 1
-
-
-def _updates(weights: list[ParameterRow]) -> Chart:
-    names = [row.name for row in weights]
-    if any(row.update_ratio is not None for row in weights):
-        usual = Line("usual, 1e-3", [1e-3] * len(weights), reference=True)
-        return Chart(*_UPDATE, names, [Line("measured", [row.update_ratio for row in weights]), usual])
-    ratios = [row.grad_std / row.std if row.std and row.grad_std is not None else None for row in weights]
+def _updates(rows: list[ParameterRow]) -> Chart:
+    names = [row.name for row in rows]
+    if any(row.update_ratio is not None for row in rows):
+        usual = Line("usual, 1e-3", [1e-3] * len(rows), reference=True)
+        return Chart(*_UPDATE, names, [Line("measured", [row.update_ratio for row in rows]), usual])
+    ratios = [row.grad_std / row.std if row.std and row.grad_std is not None else None for row in rows]
     unit = "the update ratio of plain SGD at a learning rate of 1"
     return Chart("Gradient over weight", unit, names, [Line("measured", ratios)])
 
@@ -142,13 +137,15 @@ def _history(history: History) -> list[Chart]:
     moments = [samples[index] for index in reversed(spaced(len(samples), 3))]
     return [
         by_step("Signal", spread("measured", lambda sample: [signal(row) for row in sample.layers])),
-        by_step("Gradient", spread("measured", lambda sample: [row.grad_std for row in sample.layers])),
-        by_step("Update ratio", spread("measured", _weight_updates)),
+        by_step(
+            "Weights' gradient",
+            spread("std", lambda sample: [row.grad_std for row in weights(sample.parameters)]),
+        ),
+        by_step(
+            "Update ratio",
+            spread("measured", lambda sample: [row.update_ratio for row in weights(sample.parameters)]),
+        ),
         by_step("Dead and saturated units", dead, saturated, scale="share"),
         *_by_depth({f"step {sample.step:,}": sample.layers for sample in moments}),
         *_details(samples[-1].layers, samples[-1].parameters),
     ]
-
-
-def _weight_updates(sample: Sample) -> Values:
-    return [row.update_ratio for row in sample.parameters.values() if _is_weight(row)]

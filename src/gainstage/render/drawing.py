@@ -171,6 +171,10 @@ def _histograms(axes: Axes, chart: Chart) -> None:
     # This blue stands out on both backgrounds, and the picture fades to whichever is behind it.
     shades = LinearSegmentedColormap.from_list("share", ["#3b8fd000", "#3b8fd0ff"])
     extent = (-0.5, columns.shape[1] - 0.5, -1, 1)
-    axes.imshow(columns, shades, aspect="auto", origin="lower", extent=extent, vmin=0, vmax=1)
+    # Few layers keep their edges, and more layers than pixels are averaged.
+    blending = "nearest" if columns.shape[1] < 500 else "antialiased"
+    axes.imshow(
+        columns, shades, aspect="auto", interpolation=blending, origin="lower", extent=extent, vmin=0, vmax=1
+    )
     axes.set_yticks([-1, 0, 1], ["-max", "0", "+max"])
     axes.text(1.02, 0.97, "stronger colour:\nmore values", transform=axes.transAxes, va="top", fontsize=8.5)

@@ -1,7 +1,7 @@
 """Files that are written whole or not at all."""
 
 import os
-import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,9 +26,11 @@ def atomically(path: Path) -> Iterator[Path]:
         final = path.resolve()
         with tempfile.TemporaryDirectory(prefix=".gainstage-", dir=final.parent) as folder:
             draft = Path(folder, path.name)
+            # Some writers make a file that only its owner can read.
+            draft.touch()
+            mode = (final if final.exists() else draft).stat().st_mode
             yield draft
-            if final.exists():
-                shutil.copymode(final, draft)
+            draft.chmod(stat.S_IMODE(mode))
             os.replace(draft, final)
     except OSError as error:
         raise GainstageError(f"Cannot write {path}: {error.strerror or error}.") from error

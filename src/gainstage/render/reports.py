@@ -60,14 +60,15 @@ def _section(title: str, lines: Iterable[str], style: str = "") -> Iterator[Rend
 
 
 def _by_step(samples: list[Sample]) -> Table:
-    titles = ("step", "activation std", "gradient std", "update ratio", "most dead", "most saturated")
+    titles = ("step", "activation std", "weight gradient", "update ratio", "most dead", "most saturated")
     rows = table(*(Column(title, justify="right", no_wrap=True) for title in titles))
     for sample in (samples[index] for index in spaced(len(samples), 8)):
+        weights = wording.weights(sample.parameters)
         rows.add_row(
             f"{sample.step:,}",
             _extremes(row.std for row in sample.layers),
-            _extremes(row.grad_std for row in sample.layers),
-            _extremes(row.update_ratio for row in sample.parameters.values()),
+            _extremes(row.grad_std for row in weights),
+            _extremes(row.update_ratio for row in weights),
             _most(row.dead_fraction for row in sample.layers),
             _most(row.saturated_fraction for row in sample.layers),
         )

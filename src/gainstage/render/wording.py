@@ -1,12 +1,12 @@
 """What the terminal and the page both say about a check-up."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from gainstage.checkup.results import Change, Checkup, Finding, History, LayerRow
+from gainstage.checkup.results import Change, Checkup, Finding, History, LayerRow, ParameterRow
 from gainstage.render.folding import fold, folded_name
 from gainstage.render.text import count, number, span
 
@@ -41,9 +41,14 @@ def history_verdict(history: History) -> Verdict:
     return verdict((finding for _, finding in history.findings), detail)
 
 
+def spoken(name: str) -> str:
+    """A module's name within a sentence, where the bare index that `nn.Sequential` gives would puzzle."""
+    return f"layer {name}" if name.isdecimal() else name or "the model"
+
+
 def place(finding: Finding) -> str:
     """Where a finding is, in the model and in the user's code."""
-    where = finding.where or "the model"
+    where = spoken(finding.where)
     if finding.source is None:
         return where
     file = Path(finding.source.file)
@@ -52,7 +57,7 @@ def place(finding: Finding) -> str:
 
 
 def before_summary(before: Checkup) -> str:
-    faults = [f"{found.code} at {found.where or 'the model'}" for found in before.findings]
+    faults = [f"{found.code} at {spoken(found.where)}" for found in before.findings]
     return "; ".join(faults) or "no findings"
 
 
@@ -77,6 +82,11 @@ def change_lines(changes: Iterable[Change]) -> list[str]:
 def signal(row: LayerRow) -> float:
     """Biases can hold a layer's std level after its signal is gone, so the part that varies comes first."""
     return row.std if row.signal_std is None else row.signal_std
+
+
+def weights(parameters: Mapping[str, ParameterRow]) -> list[ParameterRow]:
+    """Biases and gains start at a constant, so a ratio to their spread says nothing."""
+    return [row for row in parameters.values() if row.trainable and len(row.shape) > 1]
 
 
 def label(row: LayerRow) -> str:
