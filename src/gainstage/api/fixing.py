@@ -70,5 +70,7 @@ def fix(
     except BaseException:
         repairer.undo()
         raise
-    changes = tuple(repairer.changes.values())
+    changes = Ranks(model).highest(
+        tuple(c for c in repairer.changes.values() if repairer.is_changed(c.name)), key=len
+    )
     return Report(**vars(replace(verdict.checkup, changes=changes, before=first.checkup)))

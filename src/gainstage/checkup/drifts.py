@@ -18,7 +18,9 @@ _SHRINKING, _GROWING = (4e-4, 2e-5), (25.0, 1e3)
 _SHRINKING_INTO_A_NORM, _GROWING_INTO_A_NORM = (1e-4, 1e-7), (1e3, 1e8)
 _GROWING_IN_A_STREAM = (25.0, 1e4)
 _TRAINED = {True: (1e-7, 1e-10), False: (1e5, 1e8)}
-_ONE_LAYER_SHRINKING = 0.025
+_ONE_LAYER_SHRINKING, _BELOW_ADAM_S_EPSILON = 0.025, 1e-8
+# A longer chain trains poorly even at the right variance, so it is started afresh as an isometry.
+_LONG_CHAIN = 12
 _FLOOR = 1e-300
 
 
@@ -80,8 +82,9 @@ def _severity(evidence: Evidence, drift: Drift, shrinking: bool) -> Severity | N
     stretch = drift.stretch
     if shrinking:
         severity = graded(drift.total, *(_SHRINKING_INTO_A_NORM if stretch.normalised else _SHRINKING))
-        if not severity and _is_one_faint_layer(evidence, drift):
-            severity = "warning"
+        if (severity and len(drift.blocks) == 1 and drift.layers) or _is_one_faint_layer(evidence, drift):
+            # One faint layer soon grows, since its own gradient is of the usual size.
+            severity = "error" if drift.total < _BELOW_ADAM_S_EPSILON else "warning"
     else:
         in_stream = any(step.kind == "residual" for step in stretch.steps)
         limits = (
@@ -169,8 +172,15 @@ def rescaled(evidence: Evidence, drift: Drift, *, shrinking: bool) -> list[Repai
         off += [x for x in everywhere if excess(x) > 4 and abs(found_std(evidence, x) / std - 1) < 0.15]
     names = {sizing_name(layer): layer for layer in off}
     usual = evidence.peer_stds(lambda name: name not in names)
-    if not names:
-        return restarted(evidence, drift.layers) if len(drift.blocks) > 1 else []
+    if len(drift.blocks) > (_LONG_CHAIN if names else 1) and all(
+        step.kind != "residual" for step in drift.stretch.steps
+    ):
+        return restarted(
+            evidence,
+            [block.layer for block in drift.stretch.blocks if block.layer]
+            if drift.blocks[0] in drift.stretch.blocks[:2]
+            else drift.layers,
+        )
     return [
         Repair(
             name,
@@ -216,7 +226,7 @@ def as_suspicion(evidence: Evidence, drift: Drift, *, shrinking: bool) -> Suspic
         measured,
         expected,
         repairs,
-        capped=drift.severity == "note",
+        capped=drift.severity == "note" or (shrinking and count == 1),
     )
 
 
@@ -262,8 +272,14 @@ def is_squashed(evidence: Evidence, drift: Drift) -> bool:
 
 
 def restarted(evidence: Evidence, layers: list[Layer]) -> list[Repair]:
-    """New starts for a whole chain: its weights, their biases, and the head that has to read it."""
+    """New starts for a whole chain: its weights, biases and norms, and the head that has to read it."""
     head = evidence.spine.head
     chain = [*layers, *([head.layer] if head and head.layer else [])]
     biases = [evidence.anatomy.biases[layer][0] for layer in chain if layer in evidence.anatomy.biases]
-    return [Repair(name, "restart") for name in dict.fromkeys([*map(sizing_name, chain), *biases])]
+    span = range(chain[0].node.id, chain[-1].node.id) if chain else ()
+    norms = [
+        name
+        for name, uses in evidence.anatomy.uses.items()
+        if any(use.role in ("norm gain", "norm bias") and use.node.id in span for use in uses)
+    ]
+    return [Repair(name, "restart") for name in dict.fromkeys([*map(sizing_name, chain), *biases, *norms])]

@@ -19,6 +19,7 @@ from gainstage.checkup.spine import Spine
 from gainstage.checkup.suspicions import Repair
 from gainstage.graph import Add, Choose, Concat, Loss, Multiply, Node, Norm, Parameter, Product, Recurrent
 from gainstage.planning.trained import trained_names
+from gainstage.planning.values import Values
 from gainstage.sampling import inspect_values
 
 
@@ -59,7 +60,26 @@ class Evidence:
         """Reading the weights for marks of training takes time, so ask only once something looks wrong."""
         if self.began is not None:
             return set(self.parameters)
-        return trained_names(self.anatomy, inspect_values(self.subject.model, self.anatomy))
+        if len(self._marked) == 1 and len(self.weights) > 2 and self._marked <= self.anatomy.applied.keys():
+            # Layers are not trained alone, and a fault can leave such marks on one.
+            return set()
+        return {name for name in trained_names(self.anatomy, self._inspected) if not self._is_new_head(name)}
+
+    def _is_new_head(self, name: str) -> bool:
+        """It shows no marks of training, and is larger than training would have made it."""
+        layer = next(filter(self.is_output, self.anatomy.applied.get(name, ())), None)
+        found = self._inspected[name]
+        return bool(
+            layer and not (found.trained or found.loaded) and found.std > max(5 * layer.fan_in**-0.5, 0.5)
+        )
+
+    @cached_property
+    def _inspected(self) -> Mapping[str, Values]:
+        return inspect_values(self.subject.model, self.anatomy)
+
+    @cached_property
+    def _marked(self) -> set[str]:
+        return {name for name, values in self._inspected.items() if values.trained}
 
     @cached_property
     def mostly_trained(self) -> bool:
@@ -212,6 +232,12 @@ class Evidence:
         """New draws, as large as the model's other weights of the kind, or else as `init` would make them."""
         faulty = set(names)
         usual = self.peer_stds(lambda name: name not in faulty)
-        return [
-            Repair(name, "redraw", std) if (std := usual(name)) else Repair(name, "restart") for name in names
+        tables = [
+            name
+            for name, uses in self.anatomy.uses.items()
+            if uses and uses[0].role in ("embedding", "position")
         ]
+        # Tables are added to each other, so one must be as large as the rest.
+        table_std = max((self.values[name].std for name in tables if name not in faulty), default=None)
+        stds = {name: table_std if name in tables else usual(name) for name in names}
+        return [Repair(name, "redraw", std) if std else Repair(name, "restart") for name, std in stds.items()]

@@ -38,12 +38,14 @@ class _Taint(NamedTuple):
 
 def find_origin(subject: Subject, *, backward: bool) -> Origin | None:
     """Where the non-finite values in the loss, the output or else the gradients come from."""
+    # A sharded model holds other tensors while it runs.
+    parameters = list(subject.model.parameters())
     with ExitStack() as hooks:
         follower = _Follower(subject.model, hooks)
         run = hooks.enter_context(subject.run(follower, follower.name_inputs))
         ends = [run.loss] if run.loss is not None else returned_tensors(run.output)
         taints = [taint for end in ends if (taint := follower.taints.get(end))]
-        gradients = differentiate(run, subject.model.parameters()) if backward else {}
+        gradients = differentiate(run, parameters) if backward else {}
         spoilt = [
             leaf for leaf, gradient in gradients.items() if not whole(gradient).to_dense().isfinite().all()
         ]

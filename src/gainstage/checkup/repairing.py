@@ -48,6 +48,9 @@ class Repairer:
             )
         return bool(actions)
 
+    def is_changed(self, name: str) -> bool:
+        return not torch.equal(Shard.of(self._tensors[name]).values.cpu(), self._originals[name])
+
     def undo(self) -> None:
         with torch.no_grad():
             for name, values in self._originals.items():

@@ -1,6 +1,7 @@
 """The tables of a report."""
 
 import math
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
@@ -19,12 +20,21 @@ from gainstage.tracing.torch_internals import local_part
 def layer_rows(evidence: Evidence) -> list[tuple[int, LayerRow]]:
     """Each row, in execution order, with the last node that had been made by then."""
     measured, predicted = evidence.measured, _predicted(evidence)
-    named = [(call.order, call.name, type(call.module).__name__, call.probe) for call in measured.calls]
-    leaves = {call.name for call in measured.calls}
-    for node, probe in evidence.probes():
-        if node.module not in leaves and _role(evidence, probe) in ("layer", "activation", "residual"):
+    named = [
+        (float(call.order), call.name, type(call.module).__name__, call.probe) for call in measured.calls
+    ]
+    steps = [
+        (n, probe)
+        for n, probe in evidence.probes()
+        if _role(evidence, probe) in ("layer", "activation", "residual")
+    ]
+    # A leaf that does one such thing has its row already.
+    unseen = Counter(node.module for node, _ in steps) - Counter(call.name for call in measured.calls)
+    returned = {call.probe for call in measured.calls}
+    for node, probe in steps:
+        if node.module in unseen and probe not in returned:
             kind = node.op.curve.name if isinstance(node.op, ops.Pointwise) else node.call
-            named.append((node.id - 0.5, f"{node.module}:{kind}".lstrip(":"), kind, probe))  # type: ignore[arg-type]
+            named.append((node.id - 0.5, f"{node.module}:{kind}".lstrip(":"), kind, probe))
     return [
         (math.ceil(order), _row(name, kind, _role(evidence, probe), probe, probe.values, predicted))
         for order, name, kind, probe in sorted(named, key=lambda entry: entry[0])

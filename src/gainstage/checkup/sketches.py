@@ -23,6 +23,7 @@ class Sketch(NamedTuple):
     signal: float | None
     variety: float | None
     correlation: float | None
+    position_correlation: float | None
     histogram: Histogram | None
 
 
@@ -92,15 +93,21 @@ def _read(stack: Array) -> list[Sketch]:
         freedom = flat.shape[1] * (1 - 1 / stack.shape[axis])
         return list((np.sqrt(np.einsum("nspu,nspu->n", offsets, offsets) / freedom) * scales).tolist())
 
-    rows = stack.reshape(count, samples, -1)
-    squares = np.einsum("nsf,nsf->ns", rows, rows)
-    total = np.einsum("nsf,ns->nf", rows, squares**-0.5)
-    cosines = (np.einsum("nf,nf->n", total, total) - samples) / (samples * (samples - 1))
-    correlations = [float(cosine) if math.isfinite(cosine) else None for cosine in cosines.clip(-1, 1)]
-    rms = (np.sqrt(squares.sum(1) / flat.shape[1]) * scales).tolist()
-    if samples == 1:
-        correlations = [None] * count
-    return list(map(Sketch, rms, spread(1), spread(2), correlations, histograms))
+    rms = (np.sqrt(np.einsum("nf,nf->n", flat, flat) / flat.shape[1]) * scales).tolist()
+    correlations = _mean_cosines(stack.reshape(count, 1, samples, -1)), _mean_cosines(stack)
+    return list(map(Sketch, rms, spread(1), spread(2), *correlations, histograms))
+
+
+def _mean_cosines(stack: Array) -> list[float | None]:
+    """For each tensor of [group, member, value], the mean cosine between two members of a group."""
+    squares = np.einsum("ngmv,ngmv->ngm", stack, stack)
+    total = np.einsum("ngmv,ngm->ngv", stack, np.where(squares > 0, squares**-0.5, 0))
+    members = (squares > 0).sum(2)
+    cosines = (np.einsum("ngv,ngv->n", total, total) - members.sum(1)) / (members * (members - 1)).sum(1)
+    usable = np.isfinite(cosines) & (members.max(1) > 1)
+    return [
+        cosine if known else None for cosine, known in zip(cosines.clip(-1, 1).tolist(), usable, strict=True)
+    ]
 
 
 def _histograms(flat: Array, lows: Array, highs: Array) -> list[Histogram | None]:

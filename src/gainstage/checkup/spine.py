@@ -23,17 +23,13 @@ _TABLE_RANGE = (0.01, 1.0)
 
 @dataclass(frozen=True)
 class Step:
-    """The nodes up to one probe. `gain` multiplies what differs between samples, and `growth` the whole rms.
-
-    `contrast` multiplies what differs between positions, as a share of the rms.
-    """
+    """The nodes up to a probe. `gain` multiplies what differs between samples, and `growth` the rms."""
 
     kind: Kind
     nodes: list[Node]
     probe: Probe
     gain: float
     growth: float
-    contrast: float
     layer: Layer | None
 
     @property
@@ -153,19 +149,12 @@ class Spine:
             nodes, before = [], probe.sketch
         return steps
 
-    def _ratios(self, before: Sketch | None, after: Sketch, first: Node) -> tuple[float, float, float]:
+    def _ratios(self, before: Sketch | None, after: Sketch, first: Node) -> tuple[float, float]:
         if before is None:
             usual = min(max(after.rms, _TABLE_RANGE[0]), _TABLE_RANGE[1])
             size = after.rms / usual if isinstance(first.op, ops.Lookup) and after.rms else 1.0
-            return size, size, 1.0
-        contrasts = [
-            (sketch.variety or 0.0) / sketch.rms if sketch.rms else 0.0 for sketch in (before, after)
-        ]
-        return (
-            _ratio(self._level(after), self._level(before)),
-            _ratio(after.rms, before.rms),
-            _ratio(*contrasts[::-1]) if after.variety is not None else 1.0,
-        )
+            return size, size
+        return _ratio(self._level(after), self._level(before)), _ratio(after.rms, before.rms)
 
     def _kind(self, nodes: list[Node]) -> Kind:
         graph, last = self._evidence.graph, nodes[-1]

@@ -81,7 +81,11 @@ class Watcher:
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         """A pass that a loss scaler skipped, or that is being accumulated, never reaches a step."""
-        if not torch.compiler.is_compiling() and self._unexplained and not self._recall.replaying:
+        if (
+            not torch.compiler.is_compiling()
+            and self._unexplained
+            and not (self._recall.replaying or self._blamed)
+        ):
             self._unexplained = False
             self._blame(forward_only=self._overflows < _MOST_OVERFLOWS, together=False)
 
@@ -137,7 +141,12 @@ class Watcher:
                 store = partial(found.gradients.__setitem__, name)
                 summarise(gradient if scale is None else gradient / scale, readings, store)
         readings.settle()
-        return Evidence(replace(subject, optimizers=[self._optimizer]), found, origin, began=self._began)
+        return Evidence(
+            replace(subject, optimizers=[self._optimizer]),
+            found,
+            origin,
+            began=self._began or ({} if blaming else None),
+        )
 
     def _blame(self, *, forward_only: bool, together: bool = True) -> None:
         evidence = self._evidence(blaming=True, backward=not forward_only)
@@ -158,7 +167,7 @@ class Watcher:
             self._began = {(node.module, node.call): probe for node, probe in evidence.probes()}
         known = {(finding.code, finding.severity) for _, finding in self._history.findings}
         new = [finding for finding in sample.findings if (finding.code, finding.severity) not in known]
-        sample = replace(sample, findings=new, layers=[replace(row, histogram=None) for row in sample.layers])
+        sample = replace(sample, findings=new)
         self._keep(sample)
         for finding in new:
             warnings.warn(f"step {sample.step}: {finding}", FindingWarning, stacklevel=2)
@@ -195,6 +204,9 @@ class Watcher:
         if self._taken % self._stride == 0 and len(history.samples) >= _MOST_SAMPLES:
             del history.samples[1::2]
             self._stride *= 2
+        if history.samples:
+            rows = [replace(row, histogram=None) for row in history.samples[-1].layers]
+            history.samples[-1] = replace(history.samples[-1], layers=rows)
         history.samples.append(sample)
         self._taken += 1
 

@@ -15,7 +15,7 @@ from gainstage.checkup.suspicions import MEND, RESTART, Repair, Suspicion, grade
 from gainstage.graph import Recurrent
 
 _EXPLAINS = frozenset(["update-ratio"])
-_LIMITS, _IN_A_STREAM, _IN_TIME = (200.0, 5e3), (1e5, 1e8), (100.0, 1e4)
+_LIMITS, _IN_A_STREAM, _IN_TIME = (200.0, 5e3), (1e5, 1e8), (100.0, 1e3)
 
 
 def find(evidence: Evidence) -> Suspicion | None:

@@ -30,7 +30,7 @@ def find(evidence: Evidence) -> Suspicion | None:
     right = (1 - use.offset) / use.factor
     form = f"The norm multiplies by {use.offset:g} + w, so its" if use.offset else "Its"
     return Suspicion(
-        "error" if rms == 0 else "warning",
+        "error" if rms < _FAINT and len(names) > 1 else "warning",
         use.node,
         f"{name} is a norm's gain. {form} effective gain has mean {mean:.3g} and rms {rms:.3g}, "
         f"where it should be 1.{and_others(names)}",
@@ -40,6 +40,7 @@ def find(evidence: Evidence) -> Suspicion | None:
         {"mean": 1.0},
         [Repair(each, "set", (1 - faults[each].offset) / faults[each].factor) for each in names],
         SYMPTOMS | {"no-gradient"},
+        capped=True,
     )
 
 

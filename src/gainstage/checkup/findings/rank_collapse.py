@@ -11,70 +11,68 @@ import math
 
 from gainstage.checkup.drifts import activation_of, is_sigmoid, restarted
 from gainstage.checkup.evidence import Evidence
-from gainstage.checkup.spine import Step
+from gainstage.checkup.spine import Step, Stretch
 from gainstage.checkup.suspicions import RESTART, SYMPTOMS, Suspicion, graded
-from gainstage.graph import Softmax
 
-_LIMITS = (0.04, 1e-3)
-_FEWEST_LAYERS = 8
+# What is left of the distance 1 − cosine at a warning. It is a noisy figure, so depth counts as well.
+_SAMPLES, _SAMPLES_IF_DEEP, _TOKENS, _GONE = 5e-3, 0.04, 0.08, 1e-5
+_FEWEST_LAYERS, _DEEP = 10, 60
 
 
 def find(evidence: Evidence) -> Suspicion | None:
-    steps = [step for step in evidence.spine.steps if step.kind != "other" or _attends(evidence, step)]
-    behind = [
-        layer
-        for layer in evidence.anatomy.layers.values()
-        if steps and layer.node.id <= steps[-1].nodes[-1].id
-    ]
-    if len(behind) < _FEWEST_LAYERS or not 0 < steps[-1].sketch.rms < math.inf:
+    steps = evidence.spine.steps
+    hidden = [layer for layer in evidence.anatomy.layers.values() if not evidence.is_output(layer)]
+    if len(hidden) < _FEWEST_LAYERS or not steps or not 0 < steps[-1].sketch.rms < math.inf:
         return None
+    # Sigmoids, and a signal that shrinks beside constant biases, make samples alike without losing their
+    # shape.
     if any(is_sigmoid(activation_of(evidence, step.layer)) for step in steps if step.layer):
         return None
-    by_sample = [step.gain / step.growth if step.growth else 1.0 for step in steps]
-    for what, factors in (("samples", by_sample), ("positions", [step.contrast for step in steps])):
-        left = min(max(math.prod(factors), _share(steps, what) / 2), 1.0)
-        severity = graded(left, *_LIMITS)
-        if not severity or (what == "positions" and not evidence.anatomy.attentions):
+    if any(
+        not s.normalised and math.prod(b.growth for b in s.blocks) < 0.1
+        for s in evidence.spine.stretches
+        if _has_biases(evidence, s)
+    ):
+        return None
+    for what in ("samples", "tokens")[not evidence.spine.varies : 1 + bool(evidence.anatomy.attentions)]:
+        history = _distances(evidence, steps, what)
+        deep = sum(step.kind in ("layer", "norm") for step in steps) >= _DEEP
+        limit = _TOKENS if what == "tokens" else _SAMPLES_IF_DEEP if deep else _SAMPLES
+        if not history or not (severity := graded(left := history[-1][1], limit, _GONE)):
             continue
-        # A signal that merely shrinks beside constant biases has not lost its shape.
-        if any(
-            not s.normalised and math.prod(b.growth for b in s.blocks) < 0.25
-            for s in evidence.spine.stretches
-        ):
+        if evidence.mostly_trained and left > _GONE:
             continue
-        if evidence.mostly_trained and left > _LIMITS[1] / 10:
-            continue
-        halfway = next(
-            (step for n, step in enumerate(steps) if step.layer and math.prod(factors[:n]) < 0.5), steps[0]
-        )
-        hidden = [layer for layer in evidence.anatomy.layers.values() if not evidence.is_output(layer)]
+        halfway = next(step for step, distance in history if distance < 0.5)
+        layer = halfway.layer or evidence.feed(halfway.nodes[-1]).layer
         return Suspicion(
             severity,
-            halfway.layer.node if halfway.layer else halfway.nodes[-1],
-            f"Over {len(behind)} layers, what tells {what} apart falls to {left:.1e} of its share of "
-            "the signal: "
-            f"any two are all but parallel. Half of it is gone by here.",
+            layer.node if layer else halfway.nodes[-1],
+            f"Over {len(hidden)} layers, {what} turn to point the same way: 1 − cosine falls to "
+            f"{left:.1e} of what "
+            "it was. Half of it is gone by here.",
             RESTART,
-            evidence.where(halfway.layer) if halfway.layer else None,
-            {"share": left},
-            {"share": 1.0},
+            evidence.where(layer) if layer else None,
+            {"distance": left},
+            {"distance": 1.0},
             restarted(evidence, hidden),
             SYMPTOMS,
         )
     return None
 
 
-def _attends(evidence: Evidence, step: Step) -> bool:
-    sources = (source for node in step.nodes for source in evidence.graph.signals(node))
-    return any(step.nodes[-1] is found.mix for found in evidence.anatomy.attentions) or any(
-        isinstance(source.op, Softmax) for source in sources
-    )
+def _has_biases(evidence: Evidence, stretch: Stretch) -> bool:
+    biases = (evidence.anatomy.biases.get(block.layer) for block in stretch.blocks if block.layer)
+    return any(bias and not evidence.is_zero(bias[0]) for bias in biases)
 
 
-def _share(steps: list[Step], what: str) -> float:
-    """The share that is left at the end, measured outright, or 0 where pooling has hidden it."""
-    for step in reversed(steps):
-        spread = step.sketch.signal if what == "samples" else step.sketch.variety
-        if spread is not None and step.sketch.rms:
-            return spread / step.sketch.rms
-    return 1.0
+def _distances(evidence: Evidence, steps: list[Step], what: str) -> list[tuple[Step, float]]:
+    """What is left of the distance along the main path, up to the pooling that is meant to average it away."""
+    history: list[tuple[Step, float]] = []
+    for step in steps:
+        if step.sketch.variety is None and history and history[-1][0].sketch.variety is not None:
+            break
+        cosine = step.sketch.correlation if what == "samples" else step.sketch.position_correlation
+        if cosine is not None and step.nodes[-1].id not in evidence.anatomy.enclosing:
+            history.append((step, 1 - cosine))
+    start = min(max((distance for _, distance in history[:3]), default=0.0), 1.0)
+    return [(step, distance / start) for step, distance in history] if start > _GONE else []

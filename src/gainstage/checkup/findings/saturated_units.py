@@ -10,10 +10,11 @@ Keep the pre-activation's std at 1 or less, and the bias at zero.
 from gainstage.checkup.drifts import found_std, sizing_name, wanted_std, weight_sentence
 from gainstage.checkup.evidence import Evidence, Feed
 from gainstage.checkup.probes import Probe
-from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded
+from gainstage.checkup.suspicions import MEND, Repair, Suspicion
 from gainstage.graph import Node
 
-_LIMITS = (0.33, 0.8)
+# One saturated layer slows training, and several in a row stop it.
+_MANY, _MOST, _LAYERS_TO_FAIL = 0.33, 0.6, 3
 _LARGE_BIAS = 1.5
 
 
@@ -37,7 +38,9 @@ def find(evidence: Evidence) -> Suspicion | None:
         at for at, found in evidence.probes() if (found.saturated or 0) > 0.1 and _carries(evidence, at)
     ]
     return Suspicion(
-        graded(share, *_LIMITS) or "warning",
+        "error"
+        if sum((found.saturated or 0) > _MOST for _, found in faults) >= _LAYERS_TO_FAIL
+        else "warning",
         feed.layer.node if feed.layer else node,
         "\n".join(lines),
         MEND
@@ -53,7 +56,7 @@ def find(evidence: Evidence) -> Suspicion | None:
 def _is_saturated(evidence: Evidence, node: Node, probe: Probe) -> bool:
     share = probe.saturated or 0.0
     if (
-        share < _LIMITS[0]
+        share < _MANY
         or probe.observations * probe.shape[probe.unit_axis] < 16
         or not _carries(evidence, node)
     ):

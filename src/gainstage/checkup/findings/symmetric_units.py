@@ -75,7 +75,11 @@ def _needs_variety(evidence: Evidence, name: str, constants: int) -> bool:
 def _constant(evidence: Evidence, names: list[str], constant: list[str]) -> Suspicion:
     name, value = names[0], evidence.values[names[0]].mean
     everywhere = 2 * len(constant) > len(evidence.weights)
-    recovers = not everywhere and not value and evidence.weights[name].id not in evidence.spine.nodes
+    # A norm, or a way round the layer, gives its units time to part.
+    node = evidence.weights[name]
+    recovers = not everywhere and (
+        node.id in evidence.anatomy.enclosing or evidence.anatomy.sinks[node].normalised
+    )
     return Suspicion(
         "warning" if recovers and not isinstance(evidence.weights[name].op, Lookup) else "error",
         evidence.weights[name],

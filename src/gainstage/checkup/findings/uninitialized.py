@@ -22,6 +22,8 @@ _EXPLAINS = frozenset(CODES) - _INDEPENDENT
 
 
 def find(evidence: Evidence) -> Suspicion | None:
+    if evidence.began is not None:
+        return None
     faults = {
         name: fault
         for name, stats in evidence.values.items()

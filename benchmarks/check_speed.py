@@ -1,0 +1,111 @@
+"""`check` against a plain forward and backward pass, and `watch` against a plain training loop.
+
+python -m benchmarks.check_speed
+"""
+
+import resource
+import subprocess
+import sys
+import time
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gainstage as gs
+
+
+def resnet50():
+    from torchvision.models import resnet50
+
+    return resnet50(), torch.randn(16, 3, 224, 224), torch.randint(1000, (16,)), F.cross_entropy
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    text = torch.randint(50257, (4, 128))
+    return GPT2LMHeadModel(GPT2Config()), {"input_ids": text, "labels": text}, None, None
+
+
+def chain(depth, width=32, samples=32):
+    layers = [part for _ in range(depth) for part in (nn.Linear(width, width), nn.ReLU())]
+    model, inputs = nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(samples, width)
+    gs.init(model, inputs, seed=0)
+    return model, inputs, torch.randint(10, (samples,)), F.cross_entropy
+
+
+def plain(model, inputs, target, loss):
+    (loss(model(inputs), target) if loss else model(**inputs).loss).backward()
+    model.zero_grad()
+
+
+def checked(model, inputs, target, loss):
+    assert gs.check(model, inputs, target, loss=loss).ok
+
+
+def fastest(*calls, repeats=4):
+    """Processor time, in turns, so that a busy machine slows each alike."""
+    times = [[] for _ in calls]
+    for _ in range(repeats):
+        for call, taken in zip(calls, times, strict=True):
+            start = time.process_time()
+            call()
+            taken.append(time.process_time() - start)
+    return [min(taken) for taken in times]
+
+
+def peak_memory(model, run):
+    """In a process of its own, in MiB."""
+    return int(
+        subprocess.check_output([sys.executable, "-m", __spec__.name, model, run], text=True).split()[-1]
+    )
+
+
+def train(model, inputs, target, loss, steps, watching):
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    with gs.watch(model, optimizer) if watching else nullcontext():
+        for step in range(steps):
+            optimizer.zero_grad()
+            loss(model(inputs), target.roll(step)).backward()
+            optimizer.step()
+
+
+def against_a_plain_pass(build, memory):
+    case = build()
+    bare, ours = fastest(lambda: plain(*case), lambda: checked(*case))
+    print(
+        f"{build.__name__}: time {ours / bare:.2f}x of {bare:.2f} s, peak memory "
+        f"{memory[1] / memory[0]:.2f}x of {memory[0]} MiB"
+    )
+
+
+def watch_cost(width, samples, steps):
+    case = chain(6, width, samples)
+    bare, ours = fastest(lambda: train(*case, steps, False), lambda: train(*case, steps, True))
+    print(f"watch, {steps} steps of {1e3 * bare / steps:.1f} ms: {ours / bare - 1:+.1%}")
+
+
+def main():
+    # A child starts with its parent's peak, so memory comes first.
+    peaks = {
+        build: [peak_memory(build.__name__, run) for run in ("plain", "checked")]
+        for build in (resnet50, gpt2)
+    }
+    for build, memory in peaks.items():
+        against_a_plain_pass(build, memory)
+    shallow, deep = chain(300), chain(3000)
+    few, many = fastest(lambda: checked(*shallow), lambda: checked(*deep), repeats=3)
+    print(f"3,000 layers: {many / few:.1f}x the {few:.2f} s of 300")
+    watch_cost(64, 32, 4000)
+    watch_cost(512, 128, 500)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    if len(sys.argv) == 1:
+        main()
+    else:
+        globals()[sys.argv[2]](*globals()[sys.argv[1]]())
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
