@@ -196,7 +196,8 @@ def test_no_fresh_or_unfilled_model_is_refused(fill, width):
 def test_our_own_starts_are_never_refused(scheme, width):
     convolutions = [nn.Conv1d(1 if index == 0 else 24, 24, 3, padding=1) for index in range(4)]
     model = nn.Sequential(
-        nn.Unflatten(1, (1, 64)), *(part for layer in convolutions for part in (layer, nn.ReLU())), nn.Flatten(),
+        nn.Unflatten(1, (1, 64)), *(part for layer in convolutions for part in (layer, nn.ReLU())),
+        nn.Flatten(),
         *mlp(4, width=width, features=24 * 64, classes=48), Residual(nn.TransformerEncoderLayer(48, 2, 64)),
     )  # fmt: skip
     gs.init(model, X[:4], scheme=scheme, seed=0)

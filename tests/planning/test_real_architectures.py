@@ -43,9 +43,12 @@ def test_every_parameter_is_placed_and_both_starts_pass_the_check_up(name):
     gs.check(model, inputs, target, loss=loss).raise_for_errors()
 
 
-def test_a_state_space_model_keeps_its_dynamics():
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_state_space_model_keeps_its_dynamics(device):
     case = zoo.CASES["transformers/mamba"]
-    kept = gs.plan(case.build(), case.batch().inputs).kept
+    with torch.device(device):
+        model = case.build()
+    kept = gs.plan(model, case.batch().inputs).kept
     assert {name.partition("mixer.")[2] for name in kept} == {"A_log", "D", "dt_proj.bias"}
 
 
@@ -64,7 +67,7 @@ def test_a_checkpoint_is_refused_and_its_new_head_can_be_started(tmp_path):
     gs.init(model, inputs)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "mixtral", "mamba"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "mixtral"])
 def test_a_model_built_on_the_meta_device_gets_the_same_start(name):
     case = zoo.CASES[f"transformers/{name}"]
     usual, inputs = case.build().bfloat16(), {"input_ids": case.batch().inputs["input_ids"]}
@@ -72,4 +75,4 @@ def test_a_model_built_on_the_meta_device_gets_the_same_start(name):
         model = case.build().bfloat16()
     plan = gs.init(usual, inputs, seed=0)
     assert gs.init(model, inputs, seed=0, device="cpu").kept == plan.kept
-    assert not changed(model, state(usual)) - set(plan.kept)
+    assert not changed(model, state(usual))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gainstage import graph as ops
 from gainstage.anatomy.layers import Layer
-from gainstage.anatomy.walks import before_affine
+from gainstage.anatomy.walks import before_affine, is_affine
 from gainstage.graph import Graph, Node
 
 
@@ -60,6 +60,7 @@ class Flow:
         self._inputs = inputs or {}
         self._planning = planning
         self._mirrored = mirrored
+        self._raw: set[int] = set()
         self.moments: dict[int, Moments] = {}
 
     def __getitem__(self, node: Node) -> Moments:
@@ -74,7 +75,23 @@ class Flow:
         return self
 
     def advance(self, node: Node) -> None:
-        self.moments[node.id] = self._transfer(node, [self.moments[source] for source in node.inputs])
+        if self._planning and not self._inputs and self._prepares_input(node):
+            self._raw.add(node.id)
+            self.moments[node.id] = UNIT
+        else:
+            self.moments[node.id] = self._transfer(node, [self.moments[source] for source in node.inputs])
+
+    def _prepares_input(self, node: Node) -> bool:
+        """A model that scales or shifts its input by constants is normalising it, as x / 255 does."""
+        if isinstance(node.op, ops.Input):
+            return True
+        if (
+            self._raw.isdisjoint(node.inputs)
+            or isinstance(node.op, ops.Dropout)
+            or not is_affine(self._graph, node)
+        ):
+            return False
+        return not any(at.static and self._graph.parameters_behind(at) for at in self._graph.inputs(node))
 
     def received(self, layer: Layer) -> float:
         """The mean square of what a layer's weights multiply."""

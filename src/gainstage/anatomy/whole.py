@@ -12,7 +12,8 @@ from gainstage.graph import Graph, Parameter
 class Anatomy:
     """`layers`, `residuals`, `branch_ends` and `enclosing` are keyed by node id.
 
-    By parameter name, `applied` lists the layers in which a parameter is a weight, and `uses` whatever else it does.
+    By parameter name, `applied` lists the layers in which it is a weight, and `uses` whatever else it does.
+    `uses` has every parameter that the run reached, in execution order.
     """
 
     def __init__(self, graph: Graph) -> None:

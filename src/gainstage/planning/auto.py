@@ -77,7 +77,7 @@ class Auto:
         residual = self._anatomy.enclosing.get(layer.node.id)
         if residual and residual.placement != "adapter" and outlet.role != "output":
             # A branch is meant to be faint inside, so nothing there makes up for it.
-            received = max(received, 1.0)
+            received = max(received, 1.0) if outlet.role != "branch end" else 1.0
             wanted = self._in_branch(layer, outlet, residual)
         else:
             wanted = self._on_main_path(layer, outlet)
@@ -109,7 +109,7 @@ class Auto:
             return self._by_role(layer, outlet)
         reason = f"before {curve.name} in a {residual.placement} branch"
         if residual.placement == "norm-free":
-            # With a small end alone, one update of each branch would still move the stream by the same amount.
+            # With a small end alone, each branch's first update would move the stream as far as ever.
             return _aim(activation_variance(curve) / branches ** (0.5 / max(residual.depth - 1, 1)), reason)
         if residual.placement != "post-norm":
             return _aim(1.0, reason)

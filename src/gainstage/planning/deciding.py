@@ -9,9 +9,10 @@ from gainstage.planning import leftovers
 from gainstage.planning.choices import constant_entry
 from gainstage.planning.entries import Decisions, Entry
 from gainstage.planning.keeping import Keeper
+from gainstage.planning.ledger import Ledger, overridden
 from gainstage.planning.mirrors import find_chains
 from gainstage.planning.options import Options, Style
-from gainstage.planning.planner import Pass, overridden
+from gainstage.planning.planner import Pass, plan_once
 from gainstage.planning.ties import Correction, improved, tied_heads
 from gainstage.planning.trained import refuse_to_overwrite, trained_names
 from gainstage.planning.values import Values
@@ -97,12 +98,12 @@ def _settled_pass(
 
     chains = find_chains(anatomy, is_free)
     correction = Correction({})
-    planned = Pass(anatomy, options, fixed, inputs, chains, correction).run()
+    planned = plan_once(Ledger(anatomy, options, fixed), inputs, chains, correction)
     for name in (name for name in anatomy.applied if name not in fixed and tied_heads(anatomy, name)):
         for _ in range(_MOST_CORRECTIONS):
             may_grow = options.style.scheme == "auto"
             if not (better := improved(anatomy, planned.flow, name, correction, may_grow=may_grow)):
                 break
             correction = better
-            planned = Pass(anatomy, options, fixed, inputs, chains, correction).run()
+            planned = plan_once(Ledger(anatomy, options, fixed), inputs, chains, correction)
     return planned

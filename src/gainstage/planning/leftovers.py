@@ -54,6 +54,6 @@ def notes(graph: Graph) -> tuple[str, ...]:
     """What the tracer could not see into."""
     places = {node.op.what: node.module for node in graph if isinstance(node.op, Opaque) and not node.static}
     return tuple(
-        f"Could not see into {what}{f' in {module}' if module else ''}; its output is taken to have unit variance."
+        f"Could not see into {what} in {module or 'the model'}; its output is taken to have unit variance."
         for what, module in places.items()
     )

@@ -38,19 +38,12 @@ def output_aim(anatomy: Anatomy, layer: Layer) -> Aim:
         return _regression(mean / factor, np.array(loss.target_std) / factor)
     # Logits of variance v add v/2 to the first loss: here a tenth of ln C at most. Smaller ones learn later.
     variance = min(0.2 * math.log(max(layer.width, 2)), 0.8) / factor**2
-    if loss.expects == "binary logits" or (loss.expects == "probabilities" and curves):
-        if (prior := _binary_prior(mean, loss.samples)) is not None:
-            return Aim(
-                variance, "logits near the prior", prior / factor, "ln(p/(1−p)) of the batch's targets"
-            )
-    elif loss.expects in ("class logits", "log-probabilities") and mean.size > 1:
-        if (prior := _class_prior(mean, loss.samples)) is not None:
-            return Aim(
-                variance,
-                "logits near the prior",
-                prior / factor,
-                "the log of each class's share of the batch",
-            )
+    binary = loss.expects == "binary logits" or (loss.expects == "probabilities" and curves)
+    if binary and (prior := _binary_prior(mean, loss.samples)) is not None:
+        return Aim(variance, "logits near the prior", prior / factor, "ln(p/(1−p)) of the batch's targets")
+    classes = loss.expects in ("class logits", "log-probabilities") and mean.size > 1
+    if classes and (prior := _class_prior(mean, loss.samples)) is not None:
+        return Aim(variance, "logits near the prior", prior / factor, "ln of each class's share of the batch")
     return Aim(variance, "small outputs, so that a classifier's first loss is near ln C")
 
 

@@ -39,7 +39,7 @@ def recurrent_entries(
                 # The two biases are added, so one of them opens the forget gate.
                 opens = op.kind == "lstm" and position == 0
                 values = np.repeat(np.arange(gates) == _FORGET_GATE, weight.shape[0] // gates) * opens
-                reason = "the forget gate starts open, at 1" if opens else "biases start at zero"
+                reason = "the forget gate starts open, at 1" if opens else "starts at zero"
                 yield weight, constant_entry("bias", weight.shape, values, reason)
 
 

@@ -1,8 +1,7 @@
 """Refuses to overwrite weights that someone has trained."""
 
 from collections.abc import Collection, Container, Mapping
-from itertools import accumulate
-from os.path import commonprefix
+from itertools import accumulate, takewhile
 
 from gainstage.anatomy import Anatomy
 from gainstage.errors import GainstageError
@@ -80,9 +79,13 @@ def _among_trained(
 
 
 def _is_plainly_fresh(anatomy: Anatomy, name: str, values: Mapping[str, Values]) -> bool:
-    """It is unfilled, or PyTorch's default to the last value, or has a bias that has never moved."""
+    """It is unfilled, new to a checkpoint, PyTorch's default to the last value, or has an unmoved bias."""
     found, layers = values[name], anatomy.applied.get(name, ())
-    if found.constant or found.garbage:
+    if (
+        found.constant
+        or found.garbage
+        or (not found.loaded and any(other.loaded for other in values.values()))
+    ):
         return True
     biases = (values.get(anatomy.biases[layer][0]) for layer in layers if layer in anatomy.biases)
     default = any(0.8 < found.largest * layer.fan_in**0.5 <= 1.005 for layer in layers)
@@ -91,7 +94,10 @@ def _is_plainly_fresh(anatomy: Anatomy, name: str, values: Mapping[str, Values])
 
 def _part(name: str, names: list[str]) -> str:
     """The top-level module that holds a parameter, below any that hold the whole model."""
-    depth = len(commonprefix([names[0], names[-1]]).split("."))
+    shared = takewhile(
+        lambda parts: len(set(parts)) == 1, zip(names[0].split("."), names[-1].split("."), strict=False)
+    )
+    depth = len(list(shared)) + 1
     return ".".join(name.split(".")[:depth])
 
 

@@ -19,12 +19,16 @@ _LONG_SIDE = 1024
 _IMPLAUSIBLE = 1e6
 
 
-@torch.autocast("cpu", enabled=False)
 def inspect_values(model: nn.Module, anatomy: Anatomy | None = None) -> dict[str, Values]:
     """A summary of each parameter that has values. It reads a corner of each, whatever the model's size.
 
     With the model's anatomy, it finds far briefer training.
     """
+    with torch.autocast("cpu", enabled=False):
+        return _inspect_all(model, anatomy)
+
+
+def _inspect_all(model: nn.Module, anatomy: Anatomy | None) -> dict[str, Values]:
     values, readable = {}, {}
     previews = previewed_parameters(model, anatomy) if anatomy else {}
     for name, own in model.named_parameters():

@@ -49,7 +49,8 @@ def _distinct_rows(matrix: Matrix) -> Matrix:
 
 
 def _has_few_values(matrix: Matrix) -> bool:
-    return np.count_nonzero(np.diff(np.sort(matrix[:: max(len(matrix) // 16, 1), :64], axis=None))) < 32
+    some = np.sort(matrix[:: max(len(matrix) // 16, 1), :64], axis=None)
+    return int(np.count_nonzero(np.diff(some))) < 32
 
 
 def _has_blurred_edge(matrix: Matrix) -> bool:
