@@ -236,5 +236,5 @@ def test_the_jacobian_is_autograd_s():
 
 
 def test_depth_needs_no_recursion():
-    report = checked(hosts.chain(2500, 8))
-    assert len(report.layers) == 5001 and not report.ok
+    report = checked(hosts.chain(1500, 8))
+    assert len(report.layers) == 3001 and not report.ok

@@ -173,3 +173,31 @@ def test_two_zeros_behind_a_zero_head_are_found_by_probing():
     trial, places = Case("both-factors-zero", "mlp", 0).build()
     nn.init.zeros_(trial.model[-1].weight)
     assert is_right(check(trial), "no-gradient", places)
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.first, self.last, self.codes = nn.Linear(8, 8), nn.Linear(8, 8), nn.Embedding(16, 8)
+        self.formula = formula
+
+    def forward(self, x, *more):
+        return self.last(self.formula(self, self.first(x), *more))
+
+
+@pytest.mark.parametrize(
+    ("formula", "more"),
+    [
+        (lambda net, z: z + (net.codes(torch.cdist(z, net.codes.weight).argmin(1)) - z).detach(), ()),
+        (lambda net, z, links: (z @ z.T / 3).masked_fill(links == 0, -1e9).softmax(-1) @ z, (torch.eye(6),)),
+        (lambda net, z, links: torch.sparse.mm(links, z), (torch.eye(6).to_sparse(),)),
+    ],
+    ids=["codebook", "graph attention", "sparse graph"],
+)
+def test_deliberate_cuts_and_mixing_are_left_alone(formula, more):
+    assert not alarms(gs.check(Formula(formula), (torch.randn(6, 8), *more)))
+
+
+@pytest.mark.parametrize("cut", [torch.round, lambda z: torch.from_numpy(z.detach().numpy()), torch.tensor])
+def test_other_ways_to_cut_the_gradient(cut):
+    assert first(Formula(lambda _, z: cut(z)), torch.randn(6, 8)).code == "no-gradient"

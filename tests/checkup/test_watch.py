@@ -120,3 +120,14 @@ def test_bad_arguments_are_refused():
     ):
         with pytest.raises(gs.GainstageError), gs.watch(model, optimizer, every=every):
             pass
+
+
+def test_by_default_the_end_of_training_is_sampled():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with gs.watch(model, optimizer) as history:
+        train(
+            model, optimizer, 5, every=None, before=lambda step: step == 3 and model[4].bias.data.fill_(-50)
+        )
+    assert [sample.step for sample in history.samples] == [0, 5]
+    assert [finding.code for _, finding in history.findings] == ["dead-units"]

@@ -56,6 +56,6 @@ def watch(
         try:
             yield history
         except Exception:
-            watcher.finish()
+            watcher.interrupt()
             raise
         watcher.finish()

@@ -198,6 +198,9 @@ def as_suspicion(evidence: Evidence, drift: Drift, *, shrinking: bool) -> Suspic
     count, repairs = len(drift.blocks), rescaled(evidence, drift, shrinking=shrinking)
     pace = f"at each of {count} layers" if count > 1 else "here"
     total = f"{drift.total:.1e} of its size" if shrinking else f"{drift.total:.3g} times its size"
+    if drift.total < 1e-7:
+        # Rounding may be all that was measured.
+        total += " or less"
     lines = [f"The signal {verb} {times:.3g}x {pace}, to {total if drift.total > 1e-40 else 'nothing'}."]
     layer = next(iter(drift.layers), None)
     node, where, fix = drift.blocks[0].node, None, RESTART if count > 1 else MEND

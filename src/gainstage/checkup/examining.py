@@ -1,8 +1,10 @@
 """A whole check-up: one measured pass, further ones only if something looks wrong, then the verdict."""
 
+import gc
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from gainstage.checkup.diagnosis import Cause, diagnose
@@ -11,7 +13,7 @@ from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.measuring import Subject, measure
 from gainstage.checkup.origins import find_origin
 from gainstage.checkup.ranks import Ranks
-from gainstage.checkup.results import Checkup
+from gainstage.checkup.results import Checkup, Finding
 from gainstage.checkup.rows import layer_rows, parameter_rows
 from gainstage.checkup.zeros import awaken, needs_probing
 from gainstage.graph import Opaque
@@ -22,6 +24,19 @@ class Verdict(NamedTuple):
     causes: list[Cause]
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Each full garbage collection walks all that has been built, which at depth is a third of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def examine(subject: Subject) -> Verdict:
     ranks = Ranks(subject.model)
     evidence = Evidence(subject, measure(subject))
@@ -31,12 +46,16 @@ def examine(subject: Subject) -> Verdict:
         evidence.origin = find_origin(subject, backward=True)
     elif ranks.highest(needs_probing(evidence)):
         evidence.awakened = awaken(evidence)
-    return agreed(ranks, judge(evidence))
+    return ranks.highest(judge(evidence), key=lambda verdict: gravity(verdict.checkup.findings))
 
 
-def agreed(ranks: Ranks, verdict: Verdict) -> Verdict:
-    """Each rank has its own batch, and all report on the one that fared worst."""
-    return ranks.highest(verdict, key=lambda found: (not found.checkup.ok, len(found.causes)))
+def gravity(findings: list[Finding]) -> tuple[bool, bool, int]:
+    """Each rank has its own batch, and all report on the one that fared worst.
+
+    A rank that measured the cause knows more than one that only received its NaN.
+    """
+    errors = [finding for finding in findings if finding.severity == "error"]
+    return bool(errors), any(finding.measured for finding in errors), len(findings)
 
 
 def judge(evidence: Evidence) -> Verdict:

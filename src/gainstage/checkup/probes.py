@@ -141,7 +141,7 @@ class Probes:
         self._by_tensor[tensor] = probe
         if node is not None:
             self.by_node.setdefault(node.id, probe)
-        if local.numel() and local.is_floating_point():
+        if local.numel() and local.is_floating_point() and _is_measurable(local):
             kept = sketch_of(local, self.samples, axis)
             self.readings.add(kept, lambda array: self._sketches.append((probe, array)))
         return probe
@@ -220,11 +220,12 @@ class Probes:
         if call.name.startswith(_PRODUCTS) or isinstance(node.op, ops.Product | ops.Recurrent):
             return -1
         for operand in operands:
-            if (axis := self._unit_axes.get(operand)) and operand.ndim:
+            axis = self._unit_axes.get(operand) or 0
+            if axis and operand.ndim:
                 places = [at for at in range(-tensor.ndim, 0) if tensor.shape[at] == operand.shape[axis]]
                 if not isinstance(node.op, ops.Move):
                     return axis if operand.ndim == tensor.ndim else max(places, default=-1)
-                return max(places, key=lambda at: tensor.stride(at) == operand.stride(axis), default=-1)
+                return max(places, key=lambda at: tensor.stride()[at] == operand.stride()[axis], default=-1)
         return _usual_unit_axis(tensor)
 
 

@@ -150,11 +150,13 @@ class Sample:
 
     def scalars(self) -> dict[str, float]:
         """Flat figures for a logger, keyed as "std/net.0" and "update_ratio/net.0.weight"."""
-        figures = [(row, ("std", "grad_std", "dead_fraction", "saturated_fraction")) for row in self.layers]
-        weights = [(row, ("grad_norm", "update_ratio")) for row in self.parameters.values()]
+        figures: list[tuple[LayerRow | ParameterRow, tuple[str, ...]]] = [
+            (row, ("std", "grad_std", "dead_fraction", "saturated_fraction")) for row in self.layers
+        ]
+        figures += [(row, ("grad_norm", "update_ratio")) for row in self.parameters.values()]
         return {
             f"{key}/{row.name}": value
-            for row, keys in (*figures, *weights)
+            for row, keys in figures
             for key in keys
             if (value := getattr(row, key)) is not None
         }

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gainstage.checkup.evidence import Evidence
-from gainstage.checkup.examining import judge
+from gainstage.checkup.examining import gravity, judge
 from gainstage.checkup.measuring import Measurements, Subject, measure, summarise_each
 from gainstage.checkup.origins import find_origin
 from gainstage.checkup.probes import Probe
@@ -70,6 +70,12 @@ class Watcher:
             hooks.enter_context(self._model.register_forward_pre_hook(self._before_forward, prepend=True))
 
     def finish(self) -> None:
+        """Samples may be far apart by default, so the state in which training ends gets one."""
+        self.interrupt()
+        if not (self._every or self._blamed) and self._history.steps > self._last_sampled[0] + 1:
+            self._record(self._evidence(), together=True)
+
+    def interrupt(self) -> None:
         """A loop may stop at a NaN loss, before any backward pass."""
         if not self._blamed and not self._ranks.several and self._recall.is_newer_than_step:
             self._blame(forward_only=True)
@@ -160,9 +166,7 @@ class Watcher:
         findings += self._leap(evidence.measured.gradients) if not findings else []
         sample = Sample(self._history.steps, checkup.layers, checkup.parameters, findings)
         if together:
-            sample = self._ranks.highest(
-                sample, key=lambda found: (_names_a_cause(found), len(found.findings))
-            )
+            sample = self._ranks.highest(sample, key=lambda found: gravity(found.findings))
         if self._began is None:
             self._began = {(node.module, node.call): probe for node, probe in evidence.probes()}
         known = {(finding.code, finding.severity) for _, finding in self._history.findings}
@@ -218,11 +222,6 @@ class Watcher:
             each = (now - cost - self._last_sampled[1]) / (step - self._last_sampled[0])
             gap = self._ranks.highest(max(gap, math.ceil(cost / (_SHARE_OF_TIME * max(each, 1e-6)))))
         self._due, self._last_sampled = step + gap, (step, now)
-
-
-def _names_a_cause(sample: Sample) -> bool:
-    """A rank that can name the operation knows more than one that only got its NaN."""
-    return any(finding.measured for finding in sample.findings)
 
 
 def _parameter_infos(model: nn.Module) -> dict[str, ParameterInfo]:

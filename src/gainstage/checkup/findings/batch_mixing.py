@@ -12,7 +12,7 @@ from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.results import Severity
 from gainstage.checkup.sample_axis import AxisFollower, Track
 from gainstage.checkup.suspicions import Suspicion
-from gainstage.graph import Move, Node, Product, Recurrent, Reduce, Shape
+from gainstage.graph import Input, Move, Node, Product, Recurrent, Reduce, Shape
 
 
 def find(evidence: Evidence) -> Suspicion | None:
@@ -25,6 +25,9 @@ def find(evidence: Evidence) -> Suspicion | None:
     first = AxisFollower(evidence, shape, 0)
     track = _at_output(evidence, first)
     if track is None or (node := track.mixed) is None or first.numbered:
+        return None
+    if len(shape) == 2 and (shape[0], shape[0]) in shapes[1:]:
+        # A mask or an adjacency over the first axis says that it holds a sequence or a graph.
         return None
     severity = _severity(evidence, node, shape)
     what, fix = _described(node)
@@ -48,7 +51,8 @@ def _at_output(evidence: Evidence, follower: AxisFollower) -> Track | None:
 
 
 def _severity(evidence: Evidence, node: Node, shape: Shape) -> Severity:
-    if isinstance(node.op, Reduce):
+    # Attention over a bare matrix may be meant for one set or sequence.
+    if isinstance(node.op, Reduce) or (isinstance(node.op, Product) and _is_unbatched(evidence, shape)):
         return "warning"
     if len(shape) < 2 or shape[1] < 2:
         return "error" if len(shape) > 1 and not isinstance(node.op, Recurrent | Product) else "note"
@@ -58,6 +62,12 @@ def _severity(evidence: Evidence, node: Node, shape: Shape) -> Severity:
         return "error"
     # With an output for each step, the second axis would do as the batch, and only the sizes give a hint.
     return "warning" if shape[0] < shape[1] else "note"
+
+
+def _is_unbatched(evidence: Evidence, shape: Shape) -> bool:
+    return len(shape) == 2 and any(
+        isinstance(node.op, Input) and node.shape == shape for node in evidence.graph
+    )
 
 
 def _described(node: Node) -> tuple[str, str]:

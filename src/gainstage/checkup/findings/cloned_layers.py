@@ -23,9 +23,10 @@ def find(evidence: Evidence) -> Suspicion | None:
         drawn = stats.size >= 16 and stats.zeros < stats.size / 2 and stats.max_abs > 1.2 * stats.std > 0
         if drawn and (first := firsts.setdefault(stats, name)) != name and _is_copy(evidence, name, first):
             copies[name] = first
-    name = next((name for name in list(copies)[:8] if _follows(evidence, name, copies[name])), None)
-    if name is None or evidence.mostly_trained:
+    in_series = [name for name in list(copies)[:8] if _follows(evidence, name, copies[name])]
+    if not in_series or evidence.mostly_trained:
         return None
+    name = in_series[0]
     more = f" In all, {len(copies)} weights are copies." if len(copies) > 1 else ""
     return Suspicion(
         "warning",

@@ -32,7 +32,7 @@ _SMALLEST_DRIFT = math.log(4.0)
 def find(evidence: Evidence) -> Suspicion | None:
     for stretch in evidence.spine.stretches:
         layers = [block.layer for block in stretch.blocks if block.layer]
-        mistakes = {layer: found for layer in layers if (found := _mistake(evidence, layer))}
+        mistakes = {layer: why for layer in layers if (why := _mistake(evidence, layer))}
         logs = {
             layer: math.log(found_std(evidence, layer) / wanted_std(evidence, layer)) for layer in mistakes
         }

@@ -17,7 +17,7 @@ from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.results import Severity
 from gainstage.checkup.suspicions import MEND, SYMPTOMS, Suspicion
 from gainstage.checkup.zeros import zero_factors
-from gainstage.graph import Detach, Node, Norm, Opaque, Pointwise, Softmax
+from gainstage.graph import Add, Detach, Node, Norm, Opaque, Pointwise, Softmax
 
 _EXPLAINS = frozenset(["vanishing-gradient", "update-ratio"])
 _MOST_SEARCHES = 8
@@ -70,7 +70,7 @@ def _lone_axis(evidence: Evidence) -> Suspicion | None:
 
 def _stuck_zero(evidence: Evidence, starved: list[str]) -> Suspicion | None:
     zeros = [name for name in zero_factors(evidence) if name in evidence.measured.gradients]
-    stuck = [name for name in zeros if name in starved and math.prod(evidence.weights[name].shape)]
+    stuck = [name for name in zeros if name in starved and 0 not in evidence.weights[name].shape]
     for name in stuck[:_MOST_SEARCHES]:
         node = evidence.weights[name]
         partners = {evidence.first_use(other): other for other in zeros if other != name}
@@ -127,7 +127,7 @@ def _blocked(evidence: Evidence, starved: list[str]) -> Suspicion | None:
     for name in starved[::-1][:_MOST_SEARCHES]:
         missing = name not in evidence.measured.gradients
         for node in evidence.downstream(evidence.weights[name]):
-            if node in learning:
+            if node in learning or _is_straight_through(evidence, node):
                 break
             if (missing and _detaches(node)) or (not missing and _is_flat(node)):
                 # What feeds no later weight and leaves others learning is a teacher or a target.
@@ -146,6 +146,11 @@ def _blocked(evidence: Evidence, starved: list[str]) -> Suspicion | None:
                     explains=_EXPLAINS if missing else SYMPTOMS,
                 )
     return None
+
+
+def _is_straight_through(evidence: Evidence, node: Node) -> bool:
+    """x + (q − x).detach() hands q's gradient to x on purpose."""
+    return isinstance(node.op, Detach) and evidence.graph[node.inputs[0]].op == Add((1.0, -1.0))
 
 
 def _detaches(node: Node) -> bool:

@@ -66,7 +66,7 @@ def _has_biases(evidence: Evidence, stretch: Stretch) -> bool:
 
 
 def _distances(evidence: Evidence, steps: list[Step], what: str) -> list[tuple[Step, float]]:
-    """What is left of the distance along the main path, up to the pooling that is meant to average it away."""
+    """What is left of the distance along the main path, up to the pooling that averages it away."""
     history: list[tuple[Step, float]] = []
     for step in steps:
         if step.sketch.variety is None and history and history[-1][0].sketch.variety is not None:

@@ -121,6 +121,6 @@ def _is_upsampling(evidence: Evidence, name: str) -> bool:
 
 
 def _fingerprints(rows: Tensor) -> Tensor:
-    flat = rows.flatten(1).float()
+    flat = rows.flatten(1).real.float()
     phases = torch.arange(1, flat.shape[1] + 1, device=flat.device, dtype=torch.float32)
     return (flat * (2 + phases.sin())).sum(1)

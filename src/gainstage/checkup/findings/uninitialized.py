@@ -16,7 +16,7 @@ from gainstage.checkup.ranks import whole
 from gainstage.checkup.statistics import Stats
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion, and_others
 
-_HUGE, _TINY = 1e12, 1e-25
+_LARGE, _HUGE, _TINY = 1e5, 1e12, 1e-25
 _INDEPENDENT = {"unregistered-parameter", "batch-mixing", "output-activation", "loss-broadcast"}
 _EXPLAINS = frozenset(CODES) - _INDEPENDENT
 
@@ -66,7 +66,7 @@ def find(evidence: Evidence) -> Suspicion | None:
 
 
 def _parameter_fault(evidence: Evidence, name: str, stats: Stats) -> str | None:
-    if stats.finite and not 0 < stats.max_abs < _TINY and stats.max_abs < _HUGE:
+    if stats.finite and not 0 < stats.max_abs < _TINY and stats.max_abs < _LARGE:
         return None
     values = whole(evidence.parameters[name]).abs().flatten()
     if not stats.finite:
