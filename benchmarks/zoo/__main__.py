@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from benchmarks.zoo import scores, select
-from benchmarks.zoo.measure import STARTS, measure
+from benchmarks.zoo.measure import STARTS, measure, retried
 
 
 def main():
@@ -32,7 +32,8 @@ def main():
     torch.set_flush_denormal(True)  # A start whose signal vanishes would otherwise run many times slower.
     rows = []
     for case in cases:
-        rows.append({start: measure(case, start, not options.no_train, options.fresh) for start in starts})
+        row = {start: measure(case, start, not options.no_train, options.fresh) for start in starts}
+        rows.append(retried(case, row) if scores.in_doubt(row) else row)
         print(scores.line(case, rows[-1]), flush=True)
     print("", *scores.summary(rows), sep="\n")
     if options.report:

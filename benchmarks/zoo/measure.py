@@ -14,6 +14,7 @@ from benchmarks.zoo.training import held_out_loss, train
 
 # On these models anyinit's analytic mode trains better on average than its empirical one.
 PEERS = {"lsuv": peers.lsuv, "anyinit": partial(peers.anyinit, mode="analytic")}
+RETRIAL_SEEDS = 6
 STARTS = ("own", "gainstage", *PEERS)
 
 
@@ -50,7 +51,7 @@ def measure(case, start, training=True, fresh=False):
         if saved.recipe == result.recipe:
             return saved
     try:
-        _run(case, start, training, result)
+        _run(case, start, training, result, (0, 1) if start == "own" else (0,))
     except ModuleNotFoundError:
         raise  # A missing package says nothing about the start.
     except Exception as error:
@@ -63,6 +64,13 @@ def measure(case, start, training=True, fresh=False):
     return result
 
 
+def retried(case, row):
+    """The row with more seeds for the own start and for ours, to tell a real loss from chance."""
+    for start in ("own", "gainstage"):
+        _run(case, start, True, row[start], range(len(row[start].losses), RETRIAL_SEEDS))
+    return row
+
+
 def _recipe(case):
     task, size = case.task, sum(parameter.numel() for parameter in case.build().parameters())
     return (
@@ -71,11 +79,11 @@ def _recipe(case):
     )
 
 
-def _run(case, start, training, result):
-    for seed in (0, 1) if start == "own" else (0,):
+def _run(case, start, training, result, seeds):
+    for seed in seeds:
         model = case.build(seed)
         if start == "gainstage":
-            _start_with_gainstage(model, case.batch(), result)
+            _start_with_gainstage(model, case.batch(), result, seed)
         elif start in PEERS:
             PEERS[start](model, case.batch().inputs)
         if training:
@@ -87,7 +95,7 @@ def _run(case, start, training, result):
             result.seconds = time.process_time() - began
 
 
-def _start_with_gainstage(model, batch, result):
+def _start_with_gainstage(model, batch, result, seed):
     import gainstage as gs
 
     def findings():
@@ -98,6 +106,6 @@ def _start_with_gainstage(model, batch, result):
             if finding.severity != "note"
         ]
 
-    result.findings_on_own = findings()
-    result.unknown = list(gs.init(model, batch.inputs, batch.target, loss=batch.loss, seed=0).unknown)
-    result.findings_on_ours = findings()
+    result.findings_on_own += findings()
+    result.unknown = list(gs.init(model, batch.inputs, batch.target, loss=batch.loss, seed=seed).unknown)
+    result.findings_on_ours += findings()

@@ -1,7 +1,7 @@
 """Judge the results and set them out. A row is `{start: Result}` for one case."""
 
 import math
-from statistics import geometric_mean
+from statistics import geometric_mean, variance
 
 TOLERANCE = 0.03
 
@@ -14,9 +14,18 @@ def ratio(row, start):
 
 
 def no_worse(row, start):
-    """At most the own start's mean plus the larger of its spread over seeds and 3%."""
-    own = row["own"]
-    return ratio(row, start) <= 1 + max((max(own.losses) - min(own.losses)) / own.loss, TOLERANCE)
+    """Within 3% of the own start's mean or, where both have several seeds, within two standard errors."""
+    sides = row["own"].losses, row[start].losses
+    noise = 2 * math.sqrt(sum(variance(side) / len(side) for side in sides)) if len(sides[1]) > 1 else 0
+    return ratio(row, start) <= 1 + max(noise / row["own"].loss, TOLERANCE)
+
+
+def in_doubt(row):
+    return (
+        "gainstage" in row
+        and ratio(row, "gainstage") not in (None, math.inf)
+        and not no_worse(row, "gainstage")
+    )
 
 
 def failures(row):
@@ -47,7 +56,7 @@ def _cell(row, start):
         return "crash"
     if not result.losses:
         return "ran"
-    losses = " ".join(f"{loss:.3f}" for loss in result.losses)
+    losses = f"{result.loss:.3f}" + (f" ({len(result.losses)} seeds)" if len(result.losses) > 2 else "")
     return losses if start == "own" or ratio(row, start) is None else f"{losses} ({ratio(row, start):.2f}×)"
 
 
@@ -70,11 +79,30 @@ def summary(rows):
         passed = sum(not failures(row) for row in rows)
         warned = sum(bool(_named_findings(row["gainstage"], "warning")) for row in rows)
         judged = all("own" in row and row["gainstage"].loss is not None for row in rows)
+        lines.append(_against_the_best(rows))
         lines.append(
             f"gainstage passes {passed} of {len(rows)} ({passed / len(rows):.1%})"
             f"{'' if judged else ', training not judged'}; warnings on {warned}"
         )
     return lines
+
+
+def _against_the_best(rows):
+    """Ours over the best of the other starts, case by case."""
+    trained = [
+        row for row in rows if len(row) > 1 and all(result.loss is not None for result in row.values())
+    ]
+    ratios = [
+        row["gainstage"].loss / min(result.loss for start, result in row.items() if start != "gainstage")
+        for row in trained
+    ]
+    if not ratios:
+        return "gainstage against the best other start: not trained"
+    return (
+        f"gainstage against the best other start of each case: geometric mean {geometric_mean(ratios):.3f}, "
+        f"ahead on {sum(value < 1 for value in ratios)}, over 3% behind on "
+        f"{sum(value > 1 + TOLERANCE for value in ratios)}, worst {max(ratios):.3f}"
+    )
 
 
 def _start_summary(rows, start):
@@ -102,5 +130,5 @@ def markdown(cases, rows):
         "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
         for cells in (header, ["---"] * len(header), *body)
     ]
-    legend = "Held-out loss after a short run. The own start has two seeds; ratios are to their mean."
+    legend = "Held-out loss after a short run. The own start has two seeds unless it says otherwise."
     return "\n".join([*(f"- {text}" for text in summary(rows)), "", legend, "", *table, ""])

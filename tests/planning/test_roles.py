@@ -277,5 +277,6 @@ def test_a_squared_error_written_by_hand_is_a_regression():
 
 
 def test_a_model_that_scales_its_own_pixels_is_not_made_up_for():
-    model = Net(lambda m, x: m.net((x / 255 - m.centre) / 0.25), net=mlp(3), centre=nn.Buffer(torch.rand(64)))
+    centre = torch.rand(64)
+    model = Net(lambda m, x: m.net((x / 255 - centre) / 0.25), net=mlp(3))
     assert gs.plan(model, torch.rand(8, 64) * 255)["net.0.weight"].std == pytest.approx((2 / 64) ** 0.5)

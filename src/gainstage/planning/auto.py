@@ -18,6 +18,7 @@ from gainstage.theory.curves import Curve
 WEIGHT_GROWTH, GAIN_GROWTH = 0.25, 0.4
 _BEFORE_A_NORM = 0.17
 _GATE = 0.5
+_STEEP = 0.1
 _MODULATION = 0.01
 _SINE_FREQUENCY = 30.0
 _MOST_COORDINATES = 16
@@ -112,7 +113,8 @@ class Auto:
             # With a small end alone, each branch's first update would move the stream as far as ever.
             return _aim(activation_variance(curve) / branches ** (0.5 / max(residual.depth - 1, 1)), reason)
         if residual.placement != "post-norm":
-            return _aim(1.0, reason)
+            # A faster than linear activation has heavy tails, and a few units would carry the branch.
+            return _aim(_STEEP if curve.at(4) > 3 * curve.at(2) else 1.0, reason)
         # What the hidden units share across tokens adds up through the depth, until all tokens look alike.
         if layer in self._biased and residual.depth == 2:
             return replace(_aim(1.0, reason), bias=-1.0)

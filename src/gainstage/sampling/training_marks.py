@@ -97,7 +97,7 @@ def _is_nearly_orthogonal(matrix: Matrix) -> bool:
     rows = matrix[:48]
     if len(rows) < 10:
         return False
-    rows = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     overlaps = torch.from_numpy(rows) @ torch.from_numpy(rows).T
     mean_square = float(overlaps.fill_diagonal_(0).square().sum()) / (len(rows) * (len(rows) - 1))
     # Independent rows overlap by 1 on this scale, and orthogonal ones by what half precision rounds off.
