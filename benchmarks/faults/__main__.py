@@ -12,7 +12,7 @@ import torch
 import gainstage as gs
 from benchmarks import zoo
 from benchmarks.faults import hosts
-from benchmarks.faults.cases import alarms, cases, check, is_right
+from benchmarks.faults.cases import FIRST_SEEDS, alarms, cases, check, is_right
 from benchmarks.faults.injections import FAULTS
 from benchmarks.faults.lookalikes import LOOKALIKES, PRETRAINED
 from benchmarks.faults.rivals import RIVALS
@@ -65,7 +65,7 @@ def in_every_setting(name, trial, sizes, starts=("own", "init")):
 
 def healthy_trials(chosen, half):
     twins = {(case.host, case.seed): case.twin for case in chosen}
-    seeds = {"development": [0, 1], "held-out": [2, 3]}.get(half, range(4))
+    seeds = FIRST_SEEDS[half], FIRST_SEEDS[half] + 1
     alike = {(name, seed): partial(build, seed) for name, build in LOOKALIKES.items() for seed in seeds}
     return twins | alike
 
@@ -186,7 +186,7 @@ SCORES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scores", nargs="+", choices=SCORES)
-    parser.add_argument("--half", choices=["development", "held-out", "all"], default="held-out")
+    parser.add_argument("--half", choices=FIRST_SEEDS, default="held-out")
     parser.add_argument("--only", default="*", help="a glob on the faults' names")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

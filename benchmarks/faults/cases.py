@@ -1,7 +1,6 @@
 """Every case, and the half that it belongs to."""
 
 import random
-from hashlib import sha256
 from typing import NamedTuple
 
 import torch
@@ -10,10 +9,8 @@ import gainstage as gs
 from benchmarks.faults import hosts
 from benchmarks.faults.injections import FAULTS
 
-
-def half_of(name):
-    """A hash splits the cases, so that nobody chooses."""
-    return "held-out" if sha256(name.encode()).digest()[0] % 2 else "development"
+# The halves have the same kinds of fault. Their hosts' sizes, the places, the amounts and all weights differ.
+FIRST_SEEDS = {"development": 0, "held-out": 100}
 
 
 class Case(NamedTuple):
@@ -35,14 +32,12 @@ class Case(NamedTuple):
             return trial, FAULTS[self.fault].inject(trial, random.Random(self.name))
 
 
-def cases(half="all", rounds=2):
-    found = [
-        Case(name, host, 10 * turn + fault.hosts[:index].count(host))
+def cases(half):
+    return [
+        Case(name, host, FIRST_SEEDS[half] + fault.hosts[:index].count(host))
         for name, fault in FAULTS.items()
         for index, host in enumerate(fault.hosts)
-        for turn in range(rounds)
     ]
-    return [case for case in found if half in ("all", half_of(case.name))]
 
 
 def check(trial, size=None, call=gs.check, seed=0):

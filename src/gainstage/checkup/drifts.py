@@ -175,12 +175,7 @@ def rescaled(evidence: Evidence, drift: Drift, *, shrinking: bool) -> list[Repai
     if len(drift.blocks) > (_LONG_CHAIN if names else 1) and all(
         step.kind != "residual" for step in drift.stretch.steps
     ):
-        return restarted(
-            evidence,
-            [block.layer for block in drift.stretch.blocks if block.layer]
-            if drift.blocks[0] in drift.stretch.blocks[:2]
-            else drift.layers,
-        )
+        return restarted(evidence, _chain_of(evidence, drift))
     return [
         Repair(
             name,
@@ -189,6 +184,18 @@ def rescaled(evidence: Evidence, drift: Drift, *, shrinking: bool) -> list[Repai
             / found_std(evidence, layer),
         )
         for name, layer in names.items()
+    ]
+
+
+def _chain_of(evidence: Evidence, drift: Drift) -> list[Layer]:
+    """The stretch's layers from the drift on, with any that lie past the point where the signal gave out."""
+    blocks = drift.stretch.blocks
+    start = blocks[0] if drift.blocks[0] in blocks[:2] else drift.blocks[0]
+    end = blocks[-1].node.id if drift.stretch.normalised else math.inf
+    return [
+        step.layer
+        for step in evidence.spine.steps
+        if step.layer and start.node.id <= step.layer.node.id <= end
     ]
 
 
@@ -277,7 +284,8 @@ def is_squashed(evidence: Evidence, drift: Drift) -> bool:
 def restarted(evidence: Evidence, layers: list[Layer]) -> list[Repair]:
     """New starts for a whole chain: its weights, biases and norms, and the head that has to read it."""
     head = evidence.spine.head
-    chain = [*layers, *([head.layer] if head and head.layer else [])]
+    last = next((step.layer for step in reversed(evidence.spine.steps) if step.layer), None)
+    chain = [*layers, *([head.layer] if head and head.layer and last in layers else [])]
     biases = [evidence.anatomy.biases[layer][0] for layer in chain if layer in evidence.anatomy.biases]
     span = range(chain[0].node.id, chain[-1].node.id) if chain else ()
     norms = [
