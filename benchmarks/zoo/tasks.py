@@ -1,7 +1,7 @@
 """What the zoo's models learn: real data, in batches ready for `gs.init` and `gs.check`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,6 +67,12 @@ def _masked_bytes(split, size, generator):
     return Batch({"input_ids": corrupted, "labels": text.masked_fill(~chosen, -100)})
 
 
+def _with_a_global_token(split, size, generator):
+    inputs = _masked_bytes(split, size, generator).inputs
+    first = torch.zeros_like(inputs["input_ids"]).index_fill(1, torch.tensor(0), 1)
+    return Batch({**inputs, "global_attention_mask": first})
+
+
 def _restore_bytes(split, size, generator):
     text = _windows(split, size, generator, CONTEXT // 2)
     return Batch({"input_ids": _corrupt(text, generator)[0], "labels": text})
@@ -117,6 +123,7 @@ def _audio(prepare, keyword):
 NEXT_BYTE = Task("next byte", _next_byte, 3e-3, batch_size=8, evaluation_size=128)
 PREVIOUS_BYTE = Task("previous byte", partial(_next_byte, backwards=True), 1e-2, 8, 128)
 MASKED_BYTES = Task("masked bytes", _masked_bytes, 2e-3, batch_size=32, evaluation_size=1024)
+MASKED_BYTES_WITH_A_GLOBAL_TOKEN = replace(MASKED_BYTES, draw=_with_a_global_token)
 RESTORE_BYTES = Task("restore bytes", _restore_bytes, 3e-3, batch_size=8, evaluation_size=256)
 RESTORE_BYTES_WITH_CRITERION = Task("restore bytes", _restore_bytes_with_criterion, 3e-3, 8, 256)
 WAVEFORM = _audio(_waveform, "input_values")

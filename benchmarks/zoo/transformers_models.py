@@ -147,7 +147,7 @@ ENCODERS = [
     _encoder("mobilebert", 250, embedding_size=32, intra_bottleneck_size=32, intermediate_size=WIDTH),
     _encoder("squeezebert", 270, embedding_size=WIDTH),
     _encoder("funnel", 230, block_sizes=[1, 1, 1], num_decoder_layers=1, d_head=16, d_inner=2 * WIDTH),
-    _encoder("longformer", 200, attention_window=4),
+    _case("MaskedLM", tasks.MASKED_BYTES_WITH_A_GLOBAL_TOKEN, "longformer", 150, attention_window=4),
 ]
 ENCODER_DECODERS = [
     _encoder_decoder("t5", 250, decoder_start_token_id=tasks.BEGIN, **T5_DEPTH),

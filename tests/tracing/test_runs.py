@@ -242,3 +242,10 @@ def test_a_plan_can_be_copied_and_applied_again():
     first, second = mlp(5), mlp(5)
     copy.deepcopy(gs.init(first)).apply(second)
     assert not changed(second, state(first))
+
+
+@pytest.mark.parametrize("call", [gs.init, gs.check])
+def test_parameters_can_still_be_resized_afterwards_as_sharding_needs(call):
+    model = mlp(3)
+    call(model, torch.randn(8, 64))
+    assert all(parameter.untyped_storage().resizable() for parameter in model.parameters())

@@ -16,6 +16,7 @@ from gainstage.sampling import apply_fills, inspect_values
 from gainstage.sampling.calibrating import calibrated, input_moments
 from gainstage.sampling.names import spellings
 from gainstage.sampling.previews import scalars_known
+from gainstage.sampling.torch_internals import reshard
 from gainstage.sampling.writing import check_seed, fresh_seed
 from gainstage.tracing import (
     Batch,
@@ -109,6 +110,7 @@ def plan(
         shaped = model
         with scalars_known(model):
             graph, batch = trace_without_inputs(model)
+    reshard(model)
     if not graph.parameters:
         raise GainstageError(
             "The model has no parameters. If its layers are in a plain list or dict, use nn.ModuleList or "
@@ -118,7 +120,7 @@ def plan(
     options = Options(style, *choose(spellings(shaped), style, only, skip, overrides), relu_bias, overwrite)
     moments = input_moments(shaped, batch) if calibrate else {}
     anatomy = Anatomy(graph)
-    decisions, wanted = decide(anatomy, inspect_values(shaped, anatomy), options, moments)
+    decisions, wanted = decide(anatomy, inspect_values(shaped, anatomy, gather=True), options, moments)
     decisions = replace(decisions, seed=fresh_seed() if seed is None else int(seed))
     if calibrate:
         decisions = calibrated(shaped, batch, anatomy, decisions, wanted)

@@ -18,7 +18,7 @@ from gainstage.theory.curves import Curve
 WEIGHT_GROWTH, GAIN_GROWTH = 0.25, 0.4
 _BEFORE_A_NORM = 0.17
 _GATE = 0.5
-_STEEP = 0.1
+_STEEP = 0.25
 _MODULATION = 0.01
 _SINE_FREQUENCY = 30.0
 _MOST_COORDINATES = 16

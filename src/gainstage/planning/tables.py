@@ -4,12 +4,13 @@ import math
 
 from gainstage.anatomy import Anatomy, Use
 from gainstage.anatomy.walks import affine_factor, affine_run, is_affine
-from gainstage.graph import Add, Constant, Lookup, Node, Parameter
+from gainstage.graph import Add, Constant, Lookup, Node, Norm, Parameter
 from gainstage.planning.entries import Entry
 from gainstage.planning.fills import Draw, Profile
 
 # Below this, the first updates of a wide model drown the stream, and its branches vanish in half precision.
 _FAINTEST = 0.125
+_BEFORE_A_NORM = 0.03
 _ADDED = 0.3
 
 
@@ -30,6 +31,8 @@ def table_entry(anatomy: Anatomy, name: str, use: Use, distribution: str | None,
         level, reason = 1.0, "as large as the signal that it joins"
     elif tables[content] > 1.5 or fixed > 0.1 or not anatomy.sinks[total].normalised:
         level, reason = 1.0, "unit variance"
+    elif all(isinstance(node.op, Norm) for node in anatomy.graph.consumers(total)):
+        level, reason = _BEFORE_A_NORM, "only a norm reads it, so a small table only learns faster"
     else:
         level, reason = max(width**-0.5, _FAINTEST), "a norm follows, so a small table only learns faster"
     if not projected and use.node is not content:

@@ -14,7 +14,7 @@ from gainstage.anatomy import Anatomy, Layer
 from gainstage.graph import Convolution
 
 _UNITS = 128
-_FEATURES = 512
+FEATURES = 512
 _PAIRS_AT_EACH_END = 16
 # In standard deviations of chance: for all pairs together or one alone, and for one among trained others.
 _CERTAIN, _LIKELY = 5.5, 2.0
@@ -48,13 +48,14 @@ def _consecutive(anatomy: Anatomy) -> Iterator[tuple[Layer, Layer]]:
 def _is_plain(layer: Layer, tensors: Mapping[str, Tensor]) -> bool:
     weight, op = layer.weights[0], layer.node.op
     grouped = isinstance(op, Convolution) and op.groups > 1
-    readable = weight.name in tensors and tensors[weight.name].shape == weight.shape
-    return bool(readable and weight.whole and weight.in_axes and weight.out_axes and not grouped)
+    return bool(
+        weight.name in tensors and weight.whole and weight.in_axes and weight.out_axes and not grouped
+    )
 
 
 def _by_unit(weight: Tensor, axis: int) -> Tensor:
     rows = weight.movedim(axis, 0)[:_UNITS]
-    rows = rows.reshape(len(rows), -1)[:, :_FEATURES].to("cpu", torch.float32)
+    rows = rows.reshape(len(rows), -1)[:, :FEATURES].to("cpu", torch.float32)
     return torch.nn.functional.normalize(rows - rows.mean(), dim=1, eps=1e-30)
 
 

@@ -2,46 +2,56 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from gainstage.anatomy import Anatomy
 from gainstage.planning.values import Values
-from gainstage.sampling.alignment import aligned_weights
+from gainstage.sampling.alignment import FEATURES, aligned_weights
 from gainstage.sampling.previews import previewed_parameters
 from gainstage.sampling.shards import Shard
-from gainstage.sampling.training_marks import follows_a_formula, shows_training
+from gainstage.sampling.torch_internals import is_distributed
+from gainstage.sampling.training_marks import Matrix, follows_a_formula, shows_training
 
 _SIDE = 128
 _LONG_SIDE = 1024
 _IMPLAUSIBLE = 1e6
 
 
-def inspect_values(model: nn.Module, anatomy: Anatomy | None = None) -> dict[str, Values]:
+def inspect_values(
+    model: nn.Module, anatomy: Anatomy | None = None, *, gather: bool = False
+) -> dict[str, Values]:
     """A summary of each parameter that has values. It reads a corner of each, whatever the model's size.
 
-    With the model's anatomy, it finds far briefer training.
+    With the model's anatomy, it finds far briefer training. With `gather`, every rank must call it, and
+    each reads whole parameters in place of its own shards, so that all come to the same conclusions.
     """
-    with torch.autocast("cpu", enabled=False):
-        return _inspect_all(model, anatomy)
-
-
-def _inspect_all(model: nn.Module, anatomy: Anatomy | None) -> dict[str, Values]:
     values, readable = {}, {}
     previews = previewed_parameters(model, anatomy) if anatomy else {}
-    for name, own in model.named_parameters():
-        parameter = previews.get(own, own)
-        if parameter.is_meta or parameter.layout != torch.strided or parameter.is_complex():
-            continue
-        if (local := Shard.of(parameter).values.detach()).numel():
-            values[name] = found = _inspect(local, bool(getattr(parameter, "_is_hf_initialized", False)))
-            if not (found.garbage or found.constant or found.designed):
-                readable[name] = local
-    for name in aligned_weights(anatomy, readable) if anatomy else ():
-        values[name] = replace(values[name], trained=True)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for name, own in model.named_parameters():
+            tensor: Any = previews.get(own, own).detach()
+            if tensor.is_meta or tensor.layout != torch.strided or tensor.is_complex():
+                continue
+            if is_distributed(tensor) and gather:
+                tensor = tensor.full_tensor()[(slice(2 * _LONG_SIDE),) * tensor.ndim].clone()
+            if not (local := Shard.of(tensor).values).numel():
+                continue
+            values[name] = found = _inspect(local, bool(getattr(own, "_is_hf_initialized", False)))
+            if not (found.garbage or found.constant or found.designed or is_distributed(tensor)):
+                readable[name] = (
+                    local[(slice(FEATURES),) * local.ndim].clone() if is_distributed(own) else local
+                )
+        for name in aligned_weights(anatomy, readable) if anatomy else ():
+            values[name] = replace(values[name], trained=True)
     return values
+
+
+def _as_array(tensor: torch.Tensor) -> Matrix:
+    # A copy, since memory that NumPy has seen can never be resized again, and FSDP resizes parameters.
+    return tensor.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format).numpy()
 
 
 def _corner(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,10 +69,9 @@ def _corner(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _inspect(tensor: torch.Tensor, loaded: bool) -> Values:
-    corner = _corner(tensor).to("cpu", torch.float32)
-    sample = np.ascontiguousarray(corner.numpy())
+    sample = _as_array(_corner(tensor))
     low, high = float(sample.min()), float(sample.max())
-    if low == high and corner.numel() < tensor.numel():
+    if low == high and sample.size < tensor.numel():
         low, high = map(float, tensor.aminmax())
     largest = max(-low, high)
     if not largest < _IMPLAUSIBLE or low != low or 0 < largest < 1e-20:
@@ -74,7 +83,7 @@ def _inspect(tensor: torch.Tensor, loaded: bool) -> Values:
     if len(sample) == 1:
         return Values(mean, std, largest, loaded=loaded)
     rows = tensor.squeeze()[:8].flatten(1)[:, : 8 * _LONG_SIDE]
-    designed = 0.8 < largest <= 1 and follows_a_formula(rows.to("cpu", torch.float32).numpy())
+    designed = 0.8 < largest <= 1 and follows_a_formula(_as_array(rows))
     whole = tensor.ndim == 2 and max(tensor.shape) <= _LONG_SIDE
     trained = None if designed else shows_training(sample, whole)
     return Values(mean, std, largest, trained=trained, loaded=loaded, designed=designed)
