@@ -238,3 +238,10 @@ def test_the_jacobian_is_autograd_s():
 def test_depth_needs_no_recursion():
     report = checked(hosts.chain(1500, 8))
     assert len(report.layers) == 3001 and not report.ok
+
+
+def test_a_backward_pass_that_fails_is_an_error_only_in_training():
+    model = nn.Sequential(nn.Linear(64, 10), hosts.Apply(lambda x: x.tanh().mul_(8)))
+    with pytest.raises(gs.GainstageError, match="backward pass failed"):
+        checked(model)
+    assert any("in evaluation mode" in line for line in checked(model.eval()).unchecked)

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -201,3 +202,25 @@ def test_deliberate_cuts_and_mixing_are_left_alone(formula, more):
 @pytest.mark.parametrize("cut", [torch.round, lambda z: torch.from_numpy(z.detach().numpy()), torch.tensor])
 def test_other_ways_to_cut_the_gradient(cut):
     assert first(Formula(lambda _, z: cut(z)), torch.randn(6, 8)).code == "no-gradient"
+
+
+def test_a_zero_last_gain_may_feed_a_gate():
+    class Excited(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Sequential(nn.Conv2d(8, 2, 1), nn.ReLU(), nn.Conv2d(2, 8, 1), nn.Sigmoid())
+
+        def forward(self, x):
+            return x * self.gate(x.mean((2, 3), keepdim=True))
+
+    model = hosts.resnet(2, 8)
+    nn.init.zeros_(model[3].branch[-1].weight)
+    model[3].branch.append(Excited())
+    assert not gs.check(model, hosts.images(0, 8).inputs).findings
+
+
+@pytest.mark.parametrize("depth", [12, 30])
+def test_a_message_s_figures_multiply_out(depth):
+    message = first(hosts.chain(depth, 64), torch.randn(32, 64)).message.splitlines()[0]
+    factor, count, size, *after = map(float, re.findall(r"\d[\d.]*(?:e-\d+)?", message.rstrip(".")))
+    assert count == depth and factor ** -(after or [count])[0] == pytest.approx(size, rel=0.5)

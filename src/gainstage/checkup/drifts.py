@@ -1,38 +1,59 @@
-"""A signal that shrinks or grows along the spine, and the weights that are to blame."""
+"""A signal that shrinks or grows along the spine."""
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from gainstage.anatomy import Layer
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.results import Severity
+from gainstage.checkup.scales import (
+    activation_of,
+    found_std,
+    is_sigmoid,
+    wanted_std,
+)
 from gainstage.checkup.spine import Block, Stretch, is_fresh_and_frozen
-from gainstage.checkup.suspicions import MEND, RESTART, Repair, Suspicion, graded
-from gainstage.graph import Input, Multiply, Norm, Pointwise
-from gainstage.theory.curves import Curve
+from gainstage.checkup.suspicions import graded
 
 # The total factor at which a warning, and then an error, begins. benchmarks/faults grounds them in training.
 _SHRINKING, _GROWING = (4e-4, 2e-5), (25.0, 1e3)
 _SHRINKING_INTO_A_NORM, _GROWING_INTO_A_NORM = (1e-4, 1e-7), (1e3, 1e8)
-_GROWING_IN_A_STREAM = (25.0, 1e4)
+_SHRINKING_IN_A_LONG_CHAIN, _GROWING_IN_A_STREAM = (2e-3, 1e-4), (25.0, 1e4)
 _TRAINED = {True: (1e-7, 1e-10), False: (1e5, 1e8)}
 _ONE_LAYER_SHRINKING, _BELOW_ADAM_S_EPSILON = 0.025, 1e-8
 # A longer chain trains poorly even at the right variance, so it is started afresh as an isometry.
-_LONG_CHAIN = 12
+LONG_CHAIN = 12
 _FLOOR = 1e-300
 
 
 @dataclass(frozen=True)
 class Drift:
-    """`blocks` change the signal by `total`. One block alone is far off, or else each adds its share."""
+    """The stretch changes the signal by `total`. One of its `blocks` is far off, or each adds `factor`.
+
+    `counted` is how many of them were measured before the signal came near the limit of rounding.
+    """
 
     stretch: Stretch
     blocks: list[Block]
     total: float
     factor: float
-    severity: Severity
+    counted: int = 1
+    severity: Severity = "note"
+
+    def pace(self) -> str:
+        """The drift in words, with figures that multiply out."""
+        count, reached = len(self.blocks), self.factor**self.counted
+        verb, times = ("shrinks", 1 / self.factor) if self.factor < 1 else ("grows", self.factor)
+        if count == 1:
+            return f"{verb} {times:.3g}x here"
+        size = f"{reached:.0e} of its size" if self.factor < 1 else f"{reached:.2g} times its size"
+        if self.counted < count:
+            return (
+                f"{verb} {times:.3g}x at each of {count} layers, and is down to {size} after {self.counted}"
+            )
+        return f"{verb} {times:.3g}x at each of {count} layers, to {size}"
 
     @property
     def layers(self) -> list[Layer]:
@@ -45,7 +66,7 @@ def find_drift(evidence: Evidence, *, shrinking: bool) -> Drift | None:
         drift = drift_in(stretch, shrinking=shrinking)
         severity = drift and _severity(evidence, drift, shrinking)
         if drift and severity:
-            return Drift(stretch, drift.blocks, drift.total, drift.factor, severity)
+            return replace(drift, severity=severity)
     return None
 
 
@@ -69,19 +90,20 @@ def drift_in(stretch: Stretch, *, shrinking: bool) -> Drift | None:
         and logs[worst] < 100
         and sum(log > logs[worst] / 2 for log in logs) == 1
     ):
-        return Drift(stretch, [blocks[worst]], total, math.exp(sign * logs[worst]), "note")
+        return Drift(stretch, [blocks[worst]], total, math.exp(sign * logs[worst]))
     typical = statistics.median(log for log in logs if log > 0)
     first = next(
         at for at, log in enumerate(logs) if log >= 0.4 * min(max(typical, max(logs) / 2), 2 * typical + 2)
     )
     factor = math.exp(sign * statistics.mean(min(log, 3 * typical + 2) for log in logs[first:]))
-    return Drift(stretch, stretch.blocks[first:], total, factor, "note")
+    return Drift(stretch, stretch.blocks[first:], total, factor, len(logs) - first)
 
 
 def _severity(evidence: Evidence, drift: Drift, shrinking: bool) -> Severity | None:
     stretch = drift.stretch
     if shrinking:
-        severity = graded(drift.total, *(_SHRINKING_INTO_A_NORM if stretch.normalised else _SHRINKING))
+        limits = _SHRINKING_IN_A_LONG_CHAIN if len(drift.layers) > LONG_CHAIN else _SHRINKING
+        severity = graded(drift.total, *(_SHRINKING_INTO_A_NORM if stretch.normalised else limits))
         if (severity and len(drift.blocks) == 1 and drift.layers) or _is_one_faint_layer(evidence, drift):
             # One faint layer soon grows, since its own gradient is of the usual size.
             severity = "error" if drift.total < _BELOW_ADAM_S_EPSILON else "warning"
@@ -116,160 +138,6 @@ def is_evaluating_fresh(evidence: Evidence, stretch: Stretch) -> bool:
     return not evidence.subject.model.training and any(map(is_fresh_and_frozen, nodes))
 
 
-def activation_of(evidence: Evidence, layer: Layer) -> Curve | None:
-    return evidence.anatomy.outlets[layer][0].activation
-
-
-def found_std(evidence: Evidence, layer: Layer) -> float:
-    """Of the tensor that sets a layer's size, which under weight norm is the magnitude."""
-    return evidence.values[sizing_name(layer)].rms
-
-
-def sizing_name(layer: Layer) -> str:
-    return layer.weights[0].magnitude or layer.weights[0].name
-
-
-def wanted_std(evidence: Evidence, layer: Layer) -> float:
-    """The std that keeps the signal level through this layer and its activation."""
-    curve = activation_of(evidence, layer)
-    if curve is None:
-        gain = 1.0
-    elif curve.bounded:
-        gain = min(2e-3 / (abs(curve.at(1e-3) - curve.at(-1e-3)) or 2e-3), 1.0)
-    else:
-        gain = curve.gain
-    return gain / math.sqrt(max(layer.fan_in, 1e-9)) / (layer.weights[0].factor or 1.0)
-
-
-def is_default(evidence: Evidence, layer: Layer) -> bool:
-    """Uniform within 1/√fan_in, as PyTorch starts dense layers and convolutions."""
-    stats, shape = evidence.values[layer.weights[0].name], layer.weights[0].shape
-    bound = math.prod(shape[1:]) ** -0.5
-    return 0.9 * bound < stats.max_abs <= 1.01 * bound and 1.5 * stats.std < stats.max_abs < 2 * stats.std
-
-
-def weight_sentence(evidence: Evidence, layer: Layer) -> str:
-    curve = activation_of(evidence, layer)
-    origin = ", PyTorch's default" if is_default(evidence, layer) else ""
-    before = f"Before {curve.name}" if curve else "With no activation after it, and"
-    return (
-        f"{sizing_name(layer)} has std {found_std(evidence, layer):.3g}{origin}. "
-        f"{before} with fan_in {layer.fan_in:.4g} it needs {wanted_std(evidence, layer):.3g}."
-    )
-
-
-def rescaled(evidence: Evidence, drift: Drift, *, shrinking: bool) -> list[Repair]:
-    """Brings to size the weights that are off, and any elsewhere that were drawn by the same mistake."""
-
-    def excess(layer: Layer) -> float:
-        ratio = found_std(evidence, layer) / wanted_std(evidence, layer)
-        return (1 / ratio if shrinking else ratio) if ratio else 0.0
-
-    off = [layer for layer in drift.layers if excess(layer) > 1.07]
-    if off and (len(drift.blocks) > 1 or not shrinking):
-        std = found_std(evidence, off[0])
-        everywhere = evidence.anatomy.layers.values()
-        off += [x for x in everywhere if excess(x) > 4 and abs(found_std(evidence, x) / std - 1) < 0.15]
-    names = {sizing_name(layer): layer for layer in off}
-    usual = evidence.peer_stds(lambda name: name not in names)
-    if len(drift.blocks) > (_LONG_CHAIN if names else 1) and all(
-        step.kind != "residual" for step in drift.stretch.steps
-    ):
-        return restarted(evidence, _chain_of(evidence, drift))
-    return [
-        Repair(
-            name,
-            "scale",
-            ((len(drift.blocks) == 1 and usual(name)) or wanted_std(evidence, layer))
-            / found_std(evidence, layer),
-        )
-        for name, layer in names.items()
-    ]
-
-
-def _chain_of(evidence: Evidence, drift: Drift) -> list[Layer]:
-    """The stretch's layers from the drift on, with any that lie past the point where the signal gave out."""
-    blocks = drift.stretch.blocks
-    start = blocks[0] if drift.blocks[0] in blocks[:2] else drift.blocks[0]
-    end = blocks[-1].node.id if drift.stretch.normalised else math.inf
-    return [
-        step.layer
-        for step in evidence.spine.steps
-        if step.layer and start.node.id <= step.layer.node.id <= end
-    ]
-
-
-def as_suspicion(evidence: Evidence, drift: Drift, *, shrinking: bool) -> Suspicion:
-    """The finding for a drift that nothing more particular explains."""
-    verb, times = ("shrinks", 1 / max(drift.factor, _FLOOR)) if shrinking else ("grows", drift.factor)
-    count, repairs = len(drift.blocks), rescaled(evidence, drift, shrinking=shrinking)
-    pace = f"at each of {count} layers" if count > 1 else "here"
-    total = f"{drift.total:.1e} of its size" if shrinking else f"{drift.total:.3g} times its size"
-    if drift.total < 1e-7:
-        # Rounding may be all that was measured.
-        total += " or less"
-    lines = [f"The signal {verb} {times:.3g}x {pace}, to {total if drift.total > 1e-40 else 'nothing'}."]
-    layer = next(iter(drift.layers), None)
-    node, where, fix = drift.blocks[0].node, None, RESTART if count > 1 else MEND
-    measured, expected = {"factor": drift.factor, "total": drift.total}, {"factor": 1.0}
-    if count == 1 and not repairs:
-        step = (min if shrinking else max)(drift.blocks[0].steps, key=lambda step: step.growth)
-        node = step.nodes[-1]
-        if isinstance(node.op, Pointwise | Multiply) and not isinstance(step.nodes[0].op, Input):
-            fix = f"Look at the factor in this `{node.call}`: no weight is to blame."
-        else:
-            names = [name for name, at in evidence.weights.items() if at in step.nodes]
-            repairs = [Repair(name, "restart") for name in names]
-    elif layer:
-        lines.append(weight_sentence(evidence, layer))
-        node, where = layer.node, evidence.where(layer)
-        measured["std"], expected["std"] = found_std(evidence, layer), wanted_std(evidence, layer)
-    if drift.severity == "note":
-        lines[1:] = ["The model is in evaluation mode, where batch norms that have seen no data do nothing."]
-        fix, repairs = "Check in the mode in which it trains: model.train().", []
-    return Suspicion(
-        drift.severity,
-        node,
-        "\n".join(lines),
-        fix,
-        where,
-        measured,
-        expected,
-        repairs,
-        capped=drift.severity == "note" or (shrinking and count == 1),
-    )
-
-
-def gradient_growth(evidence: Evidence) -> tuple[list[Block], float] | None:
-    """The layers on the spine that have a gradient, and the factor on it from the last back to the first.
-
-    The gradient's norm is taken times the values' rms, which a norm or a rescaling leaves as it was.
-    """
-    steps = evidence.spine.steps
-    if has_tiny_batch_norm(evidence):
-        return None
-    reached = [step for step in steps if step.layer and step.probe.gradient and step.probe.gradient.finite]
-    sizes = [step.probe.gradient.norm * step.sketch.rms for step in reached if step.probe.gradient]
-    if len(reached) < 4 or not sizes[-1] > 0:
-        return None
-    first = next(at for at, size in enumerate(sizes) if size > 0)
-    return [Block([step]) for step in reached[first:]], sizes[first] / sizes[-1]
-
-
-def has_tiny_batch_norm(evidence: Evidence) -> bool:
-    """Normalising a handful of values leaves little but their order, and a gradient of any size."""
-    return any(
-        isinstance(node.op, Norm) and node.op.frozen is None and math.prod(node.shape) < 8 * node.shape[1]
-        for node in evidence.graph
-        if node.call == "batch_norm"
-    )
-
-
-def is_sigmoid(curve: Curve | None) -> bool:
-    """Bounded, and with too little slope to pass a small difference on."""
-    return curve is not None and curve.bounded and abs(curve.at(0.1) - curve.at(-0.1)) < 0.1
-
-
 def is_squashed(evidence: Evidence, drift: Drift) -> bool:
     """Sigmoids are the cause, since the weights before them are of any usual size."""
     squashed = [
@@ -279,18 +147,3 @@ def is_squashed(evidence: Evidence, drift: Drift) -> bool:
         and found_std(evidence, layer) > 0.3 * wanted_std(evidence, layer)
     ]
     return len(drift.blocks) > 1 and 2 * len(squashed) > len(drift.layers)
-
-
-def restarted(evidence: Evidence, layers: list[Layer]) -> list[Repair]:
-    """New starts for a whole chain: its weights, biases and norms, and the head that has to read it."""
-    head = evidence.spine.head
-    last = next((step.layer for step in reversed(evidence.spine.steps) if step.layer), None)
-    chain = [*layers, *([head.layer] if head and head.layer and last in layers else [])]
-    biases = [evidence.anatomy.biases[layer][0] for layer in chain if layer in evidence.anatomy.biases]
-    span = range(chain[0].node.id, chain[-1].node.id) if chain else ()
-    norms = [
-        name
-        for name, uses in evidence.anatomy.uses.items()
-        if any(use.role in ("norm gain", "norm bias") and use.node.id in span for use in uses)
-    ]
-    return [Repair(name, "restart") for name in dict.fromkeys([*map(sizing_name, chain), *biases, *norms])]

@@ -17,7 +17,19 @@ from gainstage.checkup.probes import Probe
 from gainstage.checkup.sketches import Sketch
 from gainstage.checkup.spine import Spine
 from gainstage.checkup.suspicions import Repair
-from gainstage.graph import Add, Choose, Concat, Loss, Multiply, Node, Norm, Parameter, Product, Recurrent
+from gainstage.graph import (
+    Add,
+    Choose,
+    Concat,
+    Loss,
+    Multiply,
+    Node,
+    Norm,
+    Parameter,
+    Product,
+    Recurrent,
+    Reduce,
+)
 from gainstage.planning.trained import trained_names
 from gainstage.planning.values import Values
 from gainstage.sampling import inspect_values
@@ -183,7 +195,9 @@ class Evidence:
         """The node joins another signal, or leaves the model, before any further weight: it may be zero."""
         waiting = [node]
         for at in waiting:
-            for later in self.graph.consumers(at):
+            after = self.graph.consumers(at)
+            # A statistic taken on the side, as for a squeeze-and-excite gate, is not the signal's way.
+            for later in [user for user in after if not isinstance(user.op, Reduce)] or after:
                 joins = len(self.graph.signals(later)) > 1
                 if later.id in self.anatomy.layers or isinstance(later.op, Recurrent):
                     return False

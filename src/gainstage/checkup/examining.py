@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from gainstage.checkup.backflow import has_tiny_batch_norm
 from gainstage.checkup.diagnosis import Cause, diagnose
-from gainstage.checkup.drifts import has_tiny_batch_norm
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.measuring import Subject, measure
 from gainstage.checkup.origins import find_origin
@@ -43,7 +43,7 @@ def examine(subject: Subject) -> Verdict:
     measured = evidence.measured
     results = [measured.loss, *measured.outputs, *measured.gradients.values()]
     if ranks.highest(any(stats and not stats.finite for stats in results)):
-        evidence.origin = find_origin(subject, backward=True)
+        evidence.origin = find_origin(subject, backward=measured.differentiated)
     elif ranks.highest(needs_probing(evidence)):
         evidence.awakened = awaken(evidence)
     return ranks.highest(judge(evidence), key=lambda verdict: gravity(verdict.checkup.findings))

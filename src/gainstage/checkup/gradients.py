@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gainstage.checkup.torch_internals import history_of, without_accumulation_hooks
 from gainstage.errors import GainstageError
@@ -13,7 +13,7 @@ from gainstage.sampling.torch_internals import is_distributed
 from gainstage.tracing import Run, returned_tensors
 
 
-def differentiate(run: Run, parameters: Iterable[nn.Parameter]) -> dict[Tensor, Tensor]:
+def differentiate(run: Run, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """The gradient of each leaf that has one: of the loss, or else of a random projection of the output."""
     roots = [run.loss] if run.loss is not None else returned_tensors(run.output)
     roots = [root for root in roots if root.requires_grad and root.numel()]

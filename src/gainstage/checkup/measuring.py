@@ -17,6 +17,7 @@ from gainstage.checkup.ranks import whole
 from gainstage.checkup.readings import Readings
 from gainstage.checkup.statistics import Stats, summarise
 from gainstage.checkup.updates import trial_steps
+from gainstage.errors import GainstageError
 from gainstage.graph import Graph, Input
 from gainstage.sampling.torch_internals import reshard
 from gainstage.tracing import Batch, LossFunction, Observer, Run, returned_tensors, traced_run
@@ -86,7 +87,7 @@ def measure(subject: Subject, *, backward: bool = True) -> Measurements:
         else:
             for output in filter(torch.is_floating_point, returned_tensors(run.output)):
                 summarise(whole(output), readings, found.outputs.append)
-        gradients = differentiate(run, [p for p in names if isinstance(p, nn.Parameter)]) if backward else {}
+        gradients = _gradients(run, list(names), found, training=model.training) if backward else {}
 
     found.strays = [leaf for leaf in gradients if leaf not in names]
     summarise_each({name: parameter for parameter, name in names.items()}, readings, found.values)
@@ -97,6 +98,20 @@ def measure(subject: Subject, *, backward: bool = True) -> Measurements:
         _try_step(optimizer, gradients, names, readings, found)
     probes.settle()
     return found
+
+
+def _gradients(
+    run: Run, parameters: list[Tensor], found: Measurements, *, training: bool
+) -> dict[Tensor, Tensor]:
+    try:
+        return differentiate(run, parameters)
+    except GainstageError as error:
+        if training:
+            raise
+        # A model may write to its caches while it is evaluated, and never be differentiated then.
+        found.differentiated = False
+        found.unchecked.append(f"Gradients, in evaluation mode. {str(error).splitlines()[0]}")
+        return {}
 
 
 def summarise_each(tensors: Mapping[str, Tensor], readings: Readings, into: dict[str, Stats]) -> None:

@@ -23,12 +23,14 @@ class Repairer:
         self._seed = seed
         self._restart = restart
         self._originals: dict[str, Tensor] = {}
-        self._restarted: set[str] = set()
+        self._mended: set[tuple[str, str]] = set()
+        self._restarted: set[tuple[str, str]] = set()
 
     def carry_out(self, code: str, repairs: Sequence[Repair]) -> bool:
-        """A parameter that needs mending twice gets a new start. False means that nothing is left to try."""
-        mended = set(self.changes)
-        repairs = [repair for repair in dict.fromkeys(repairs) if repair.name not in self._restarted]
+        """A parameter that has the same fault twice gets a new start. False: nothing is left to try."""
+        repairs = [repair for repair in dict.fromkeys(repairs) if (repair.name, code) not in self._restarted]
+        mended = {repair.name for repair in repairs if (repair.name, code) in self._mended}
+        self._mended.update((repair.name, code) for repair in repairs)
         again = {r.name for r in repairs if r.action == "restart" or (r.name in mended and r.action != "set")}
         for repair in repairs:
             if repair.name not in self._originals:
@@ -38,7 +40,7 @@ class Repairer:
         stds = {repair.name: self._std(repair.name) for repair in repairs}
         actions = {repair.name: self._apply(repair) for repair in repairs if repair.name not in again}
         if again:
-            self._restarted |= again
+            self._restarted.update((name, code) for name in again)
             actions |= dict.fromkeys(self._restart(sorted(again)), "started again, as init would")
         for name, action in actions.items():
             earlier = self.changes.get(name)

@@ -10,9 +10,9 @@ Scale the scores by 1/√d, or make the query and key weights smaller.
 import math
 
 from gainstage.anatomy import Attention
-from gainstage.checkup.drifts import sizing_name
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.gauges import Sharpness
+from gainstage.checkup.scales import sizing_name
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion, and_others
 
 _SPREAD_IF_UNSCALED, _SPREAD, _ONE_HOT = 2.2, 5.0, 30.0
@@ -59,7 +59,10 @@ def _is_unscaled(attention: Attention) -> bool:
 def _is_too_sharp(evidence: Evidence, attention: Attention, scores: Sharpness) -> bool:
     if evidence.began is not None:
         return scores.spread > 10 * _ONE_HOT and scores.entropy < 0.02
-    limit = _SPREAD_IF_UNSCALED if _is_unscaled(attention) else _SPREAD
+    # Cosine attention is given a sharp temperature on purpose.
+    limit = (
+        _SPREAD_IF_UNSCALED if _is_unscaled(attention) else _ONE_HOT / 2 if attention.normalised else _SPREAD
+    )
     return scores.spread > limit and scores.entropy < 0.65 and not evidence.mostly_trained
 
 

@@ -9,8 +9,9 @@ Start as an isometry, which `init` does, and keep recurrent matrices orthogonal.
 
 import math
 
-from gainstage.checkup.drifts import gradient_growth, restarted
+from gainstage.checkup.backflow import gradient_growth
 from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.scales import restarted
 from gainstage.checkup.suspicions import MEND, RESTART, Repair, Suspicion, graded
 from gainstage.graph import Recurrent
 

@@ -6,7 +6,8 @@ whole width. A norm forgives much of this, but not a branch that drowns the rest
 Give each weight the std that its activation needs, √(2/fan_in) before ReLU, or call `init`.
 """
 
-from gainstage.checkup.drifts import as_suspicion, find_drift
+from gainstage.checkup.blame import as_suspicion
+from gainstage.checkup.drifts import find_drift
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.suspicions import Suspicion
 

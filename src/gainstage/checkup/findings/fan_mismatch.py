@@ -11,17 +11,10 @@ import math
 from dataclasses import replace
 
 from gainstage.anatomy import Layer
-from gainstage.checkup.drifts import (
-    activation_of,
-    as_suspicion,
-    drift_in,
-    find_drift,
-    found_std,
-    is_default,
-    is_evaluating_fresh,
-    wanted_std,
-)
+from gainstage.checkup.blame import as_suspicion
+from gainstage.checkup.drifts import drift_in, find_drift, is_evaluating_fresh
 from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.scales import activation_of, found_std, is_default, wanted_std
 from gainstage.checkup.suspicions import RESTART, Repair, Suspicion
 from gainstage.graph import Convolution
 
@@ -47,7 +40,7 @@ def find(evidence: Evidence) -> Suspicion | None:
         seen = abs(math.log(max(drift.total, 1e-300)))
         layer = next(layer for layer, log in logs.items() if (log < 0) == shrinking)
         if (
-            seen < _SMALLEST_DRIFT
+            seen < _SMALLEST_DRIFT / 2
             or (serious and abs(total) < min(seen, 14) / 3)
             or evidence.is_trained(layer)
         ):

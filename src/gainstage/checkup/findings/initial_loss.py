@@ -11,9 +11,10 @@ import math
 import statistics
 
 from gainstage.anatomy import Layer
-from gainstage.checkup.drifts import found_std, sizing_name, wanted_std
+from gainstage.checkup.drifts import is_evaluating_fresh
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.probes import Probe
+from gainstage.checkup.scales import found_std, sizing_name, wanted_std
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded
 from gainstage.graph import Loss, Softmax
 
@@ -23,7 +24,7 @@ _RARE = 0.03
 
 
 def find(evidence: Evidence) -> Suspicion | None:
-    if evidence.began is not None:
+    if evidence.began is not None or any(is_evaluating_fresh(evidence, s) for s in evidence.spine.stretches):
         return None
     for node, loss in evidence.criteria:
         probe, prediction = evidence.measured.probes.get(node.id), evidence.graph[node.inputs[0]]

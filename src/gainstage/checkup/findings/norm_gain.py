@@ -55,10 +55,8 @@ def _is_off(evidence: Evidence, name: str, use: Use) -> bool:
     if use.offset == 1 and mean == 2 == rms:
         return True
     unsigned = evidence.values[name].size >= 16 and abs(mean) < 0.5 * rms
-    if not (rms < _FAINT or rms > _LOUD or unsigned):
+    if not (rms < _FAINT or rms > _LOUD or unsigned) or use.node.id in evidence.anatomy.branch_ends:
         return False
     # A stream that leaves the model through its last norm has no way round that either.
-    leaves = (
-        evidence.anatomy.sinks[use.node].kind == "output" and use.node.id not in evidence.anatomy.branch_ends
-    )
+    leaves = evidence.anatomy.sinks[use.node].kind == "output"
     return not evidence.ends_a_side_path(use.node) or (leaves and use.node.id in evidence.spine.nodes)

@@ -9,8 +9,8 @@ Start as an isometry, or scale each residual branch down with depth. `init` does
 
 import math
 
-from gainstage.checkup.drifts import activation_of, is_sigmoid, restarted
 from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.scales import activation_of, is_sigmoid, restarted
 from gainstage.checkup.spine import Step, Stretch
 from gainstage.checkup.suspicions import RESTART, SYMPTOMS, Suspicion, graded
 

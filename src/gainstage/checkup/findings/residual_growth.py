@@ -10,8 +10,9 @@ import math
 import statistics
 
 from gainstage.anatomy import Residual
-from gainstage.checkup.drifts import find_drift, found_std, sizing_name, wanted_std
+from gainstage.checkup.drifts import find_drift
 from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.scales import found_std, sizing_name, wanted_std
 from gainstage.checkup.spine import is_fresh_and_frozen
 from gainstage.checkup.suspicions import MEND, SYMPTOMS, Repair, Suspicion
 

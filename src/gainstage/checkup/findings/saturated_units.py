@@ -7,9 +7,9 @@ out.
 Keep the pre-activation's std at 1 or less, and the bias at zero.
 """
 
-from gainstage.checkup.drifts import found_std, sizing_name, wanted_std, weight_sentence
 from gainstage.checkup.evidence import Evidence, Feed
 from gainstage.checkup.probes import Probe
+from gainstage.checkup.scales import found_std, sizing_name, wanted_std, weight_sentence
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion
 from gainstage.graph import Node
 

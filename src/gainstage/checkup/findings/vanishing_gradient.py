@@ -10,8 +10,10 @@ import math
 
 import numpy as np
 
-from gainstage.checkup.drifts import find_drift, gradient_growth, is_squashed, restarted
+from gainstage.checkup.backflow import gradient_growth
+from gainstage.checkup.drifts import find_drift, is_squashed
 from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.scales import restarted
 from gainstage.checkup.suspicions import RESTART, Suspicion, graded
 from gainstage.graph import Gather, Move, Node, Recurrent
 
@@ -29,12 +31,8 @@ def _through_depth(evidence: Evidence) -> Suspicion | None:
     # back.
     drift = find_drift(evidence, shrinking=True)
     if drift and is_squashed(evidence, drift):
-        blocks, total, factor, severity = (
-            drift.blocks,
-            drift.total,
-            drift.factor,
-            graded(drift.total, *_LIMITS),
-        )
+        blocks, factor, severity = drift.blocks, drift.factor, graded(drift.total, *_LIMITS)
+        total = max(factor ** len(blocks), 1e-300)
     elif found := gradient_growth(evidence):
         (blocks, total), severity = found, graded(found[1], _LIMITS[0] / 10, _LIMITS[1] / 10)
         factor = total ** (1 / max(len(blocks) - 1, 1))

@@ -7,7 +7,8 @@ std level meanwhile, so it is the part that varies across samples that is measur
 Give each weight the std that its activation needs, √(2/fan_in) before ReLU, or call `init`.
 """
 
-from gainstage.checkup.drifts import as_suspicion, find_drift, is_squashed
+from gainstage.checkup.blame import as_suspicion
+from gainstage.checkup.drifts import find_drift, is_squashed
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.suspicions import Suspicion
 

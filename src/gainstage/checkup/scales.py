@@ -1,0 +1,70 @@
+"""The size that a weight has, and the size that it needs."""
+
+import math
+
+from gainstage.anatomy import Layer
+from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.suspicions import Repair
+from gainstage.theory.curves import Curve
+
+
+def activation_of(evidence: Evidence, layer: Layer) -> Curve | None:
+    return evidence.anatomy.outlets[layer][0].activation
+
+
+def found_std(evidence: Evidence, layer: Layer) -> float:
+    """Of the tensor that sets a layer's size, which under weight norm is the magnitude."""
+    return evidence.values[sizing_name(layer)].rms
+
+
+def sizing_name(layer: Layer) -> str:
+    return layer.weights[0].magnitude or layer.weights[0].name
+
+
+def wanted_std(evidence: Evidence, layer: Layer) -> float:
+    """The std that keeps the signal level through this layer and its activation."""
+    curve = activation_of(evidence, layer)
+    if curve is None:
+        gain = 1.0
+    elif curve.bounded:
+        gain = min(2e-3 / (abs(curve.at(1e-3) - curve.at(-1e-3)) or 2e-3), 1.0)
+    else:
+        gain = curve.gain
+    return gain / math.sqrt(max(layer.fan_in, 1e-9)) / (layer.weights[0].factor or 1.0)
+
+
+def is_default(evidence: Evidence, layer: Layer) -> bool:
+    """Uniform within 1/√fan_in, as PyTorch starts dense layers and convolutions."""
+    stats, shape = evidence.values[layer.weights[0].name], layer.weights[0].shape
+    bound = math.prod(shape[1:]) ** -0.5
+    return 0.9 * bound < stats.max_abs <= 1.01 * bound and 1.5 * stats.std < stats.max_abs < 2 * stats.std
+
+
+def weight_sentence(evidence: Evidence, layer: Layer) -> str:
+    curve = activation_of(evidence, layer)
+    origin = ", PyTorch's default" if is_default(evidence, layer) else ""
+    before = f"Before {curve.name}" if curve else "With no activation after it, and"
+    return (
+        f"{sizing_name(layer)} has std {found_std(evidence, layer):.3g}{origin}. "
+        f"{before} with fan_in {layer.fan_in:.4g} it needs {wanted_std(evidence, layer):.3g}."
+    )
+
+
+def is_sigmoid(curve: Curve | None) -> bool:
+    """Bounded, and with too little slope to pass a small difference on."""
+    return curve is not None and curve.bounded and abs(curve.at(0.1) - curve.at(-0.1)) < 0.1
+
+
+def restarted(evidence: Evidence, layers: list[Layer]) -> list[Repair]:
+    """New starts for a whole chain: its weights, biases and norms, and the head that has to read it."""
+    head = evidence.spine.head
+    last = next((step.layer for step in reversed(evidence.spine.steps) if step.layer), None)
+    chain = [*layers, *([head.layer] if head and head.layer and last in layers else [])]
+    biases = [evidence.anatomy.biases[layer][0] for layer in chain if layer in evidence.anatomy.biases]
+    span = range(chain[0].node.id, chain[-1].node.id) if chain else ()
+    norms = [
+        name
+        for name, uses in evidence.anatomy.uses.items()
+        if any(use.role in ("norm gain", "norm bias") and use.node.id in span for use in uses)
+    ]
+    return [Repair(name, "restart") for name in dict.fromkeys([*map(sizing_name, chain), *biases, *norms])]
