@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import pickle
 from contextlib import nullcontext
 
 import pytest
@@ -131,3 +132,18 @@ def test_by_default_the_end_of_training_is_sampled():
         )
     assert [sample.step for sample in history.samples] == [0, 5]
     assert [finding.code for _, finding in history.findings] == ["dead-units"]
+
+
+def test_a_watched_model_can_be_copied_and_pickled():
+    model = hosts.chain(2, 16)
+    with gs.watch(model, torch.optim.SGD(model.parameters(), 0.01)) as history:
+        for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+            twin(torch.full((4, 64), math.nan)).sum().backward()
+    assert not history.findings
+
+
+def test_a_model_that_is_compiled_elsewhere_gives_its_parameters():
+    model = hosts.chain(2, 16)
+    run = torch.compile(model, backend="eager", fullgraph=True)
+    history = train(model, torch.optim.SGD(model.parameters(), 0.01), 3, run=run)
+    assert history.samples[-1].parameters["0.weight"].update_ratio > 0 and not history.findings

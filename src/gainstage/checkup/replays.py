@@ -1,6 +1,6 @@
 """Remembers a training step's forward pass, so that a repeat of it can be measured."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -18,6 +18,20 @@ class _Forward(NamedTuple):
     batch: Batch
     random_state: Tensor
     autocast: torch.dtype | None
+
+
+class ModuleHook:
+    """A hook that stays behind when its model is copied or pickled, as for a checkpoint."""
+
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> None:
+        if not torch.compiler.is_compiling() and self._function:
+            self._function(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleHook, ()
 
 
 class _Parts(nn.Module):
@@ -47,14 +61,15 @@ class Recall:
         self._calls: dict[nn.Module, _Forward] = {}
         self._part_hooks = hooks.enter_context(ExitStack())
         hooks.callback(self._calls.clear)
-        hooks.enter_context(model.register_forward_pre_hook(self._note, with_kwargs=True, prepend=True))
+        note = ModuleHook(self._note)
+        hooks.enter_context(model.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
         for part in _parts(model):
             self._part_hooks.enter_context(
-                part.register_forward_pre_hook(self._note, with_kwargs=True, prepend=True)
+                part.register_forward_pre_hook(note, with_kwargs=True, prepend=True)
             )
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling() or self.replaying or not torch.is_grad_enabled():
+        if self.replaying or not torch.is_grad_enabled():
             return
         if module is self._model and not self.whole:
             self.whole = True

@@ -21,7 +21,7 @@ from gainstage.checkup.origins import find_origin
 from gainstage.checkup.probes import Probe
 from gainstage.checkup.ranks import Ranks, whole
 from gainstage.checkup.readings import Readings
-from gainstage.checkup.replays import Recall
+from gainstage.checkup.replays import ModuleHook, Recall
 from gainstage.checkup.results import Finding, History, Sample, SampleCallback
 from gainstage.checkup.statistics import Stats, summarise
 from gainstage.errors import GainstageError
@@ -67,7 +67,9 @@ class Watcher:
         self._sentinel = min(self._held[:2], key=torch.numel, default=None)
         if self._sentinel is not None and not self._ranks.sharded:
             hooks.enter_context(self._sentinel.register_hook(self._on_gradient))
-            hooks.enter_context(self._model.register_forward_pre_hook(self._before_forward, prepend=True))
+            hooks.enter_context(
+                self._model.register_forward_pre_hook(ModuleHook(self._before_forward), prepend=True)
+            )
 
     def finish(self) -> None:
         """Samples may be far apart by default, so the state in which training ends gets one."""
@@ -87,11 +89,7 @@ class Watcher:
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         """A pass that a loss scaler skipped, or that is being accumulated, never reaches a step."""
-        if (
-            not torch.compiler.is_compiling()
-            and self._unexplained
-            and not (self._recall.replaying or self._blamed)
-        ):
+        if self._unexplained and not (self._recall.replaying or self._blamed):
             self._unexplained = False
             self._blame(forward_only=self._overflows < _MOST_OVERFLOWS, together=False)
 

@@ -8,7 +8,9 @@ Start as an isometry, or scale each residual branch down with depth. `init` does
 """
 
 import math
+from itertools import pairwise
 
+from gainstage.checkup.drifts import is_evaluating_fresh
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.scales import activation_of, is_sigmoid, restarted
 from gainstage.checkup.spine import Step, Stretch
@@ -23,6 +25,8 @@ def find(evidence: Evidence) -> Suspicion | None:
     steps = evidence.spine.steps
     hidden = [layer for layer in evidence.anatomy.layers.values() if not evidence.is_output(layer)]
     if len(hidden) < _FEWEST_LAYERS or not steps or not 0 < steps[-1].sketch.rms < math.inf:
+        return None
+    if any(is_evaluating_fresh(evidence, stretch) for stretch in evidence.spine.stretches):
         return None
     # Sigmoids, and a signal that shrinks beside constant biases, make samples alike without losing their
     # shape.
@@ -40,7 +44,7 @@ def find(evidence: Evidence) -> Suspicion | None:
         limit = _TOKENS if what == "tokens" else _SAMPLES_IF_DEEP if deep else _SAMPLES
         if not history or not (severity := graded(left := history[-1][1], limit, _GONE)):
             continue
-        if evidence.mostly_trained and left > _GONE:
+        if _is_one_leap(history) or (evidence.mostly_trained and left > _GONE):
             continue
         halfway = next(step for step, distance in history if distance < 0.5)
         layer = halfway.layer or evidence.feed(halfway.nodes[-1]).layer
@@ -58,6 +62,12 @@ def find(evidence: Evidence) -> Suspicion | None:
             SYMPTOMS,
         )
     return None
+
+
+def _is_one_leap(history: list[tuple[Step, float]]) -> bool:
+    """Adding what all samples share, such as large positions, makes them alike at once and loses nothing."""
+    leaps = (after / before for (_, before), (_, after) in pairwise(history) if before > _GONE)
+    return min(leaps, default=1.0) < min(max(history[-1][1], _GONE) ** 0.5, 0.1)
 
 
 def _has_biases(evidence: Evidence, stretch: Stretch) -> bool:
