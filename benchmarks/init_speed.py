@@ -82,9 +82,8 @@ def calibration():
     ]
     model, images = nn.Sequential(*layers), torch.randn(32, 3, 32, 32)
     ours = seconds(lambda: gs.init(model, images, calibrate=True))
-    print(
-        f"calibrate, 60 convolutions: {seconds(lambda: peers.lsuv(model, images), 1) / ours:.0f}x lsuv ({ours:.2f} s)"
-    )
+    theirs = seconds(lambda: peers.lsuv(model, images), repeats=1)
+    print(f"calibrate, 60 convolutions: {theirs / ours:.0f}x lsuv ({ours:.2f} s)")
 
 
 def depth():

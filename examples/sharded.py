@@ -1,4 +1,7 @@
-"""Start a model that no rank ever holds whole: torchrun --standalone --nproc-per-node 2 examples/sharded.py"""
+"""Start a model that no rank ever holds whole.
+
+torchrun --standalone --nproc-per-node 2 examples/sharded.py
+"""
 
 import os
 from hashlib import sha256

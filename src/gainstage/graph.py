@@ -138,6 +138,11 @@ class Norm:
     groups: int = 1
     frozen: float | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        """It uses stored statistics and has none yet, so it passes the signal on unchanged."""
+        return self.frozen is not None and abs(self.frozen - 1) < 1e-3
+
 
 @dataclass(frozen=True, slots=True)
 class Softmax:
@@ -291,6 +296,18 @@ class Graph:
             behind |= fresh
             waiting.extend(fresh)
         return sorted({found.op.name for found in behind if isinstance(found.op, Parameter)})
+
+    def is_learned(self, node: Node) -> bool:
+        """Some parameter has a part in it."""
+        return node.id in self._learned
+
+    @cached_property
+    def _learned(self) -> set[int]:
+        learned: set[int] = set()
+        for node in self.nodes:
+            if isinstance(node.op, Parameter | Opaque) or not learned.isdisjoint(node.inputs):
+                learned.add(node.id)
+        return learned
 
     def consumers(self, node: Node) -> list[Node]:
         return self._consumers.get(node.id, [])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gainstage import graph as ops
 from gainstage.anatomy.layers import Layer
-from gainstage.anatomy.walks import before_affine, is_affine
+from gainstage.anatomy.walks import before_affine, carrier, is_affine, mixed_by_data
 from gainstage.graph import Graph, Node
 
 
@@ -39,8 +39,8 @@ class Flow:
     """Moments by node, filled in execution order by `advance`.
 
     `parameters` and `inputs` give moments by name, and `UNIT` stands in for any that is missing. With
-    `planning`, the figures are for training and for real data, whatever the traced run did: norms use the
-    batch, dropout is on, and averages do not shrink a signal, since neighbouring positions are alike.
+    `planning`, the figures are for training and for real data, whatever the traced run did: norms that are not
+    idle use the batch, dropout is on, and averages do not shrink a signal, since neighbouring positions are alike.
     `mirrored` weights take the difference of each pair of units, which are far from independent.
     """
 
@@ -58,6 +58,7 @@ class Flow:
         self._layers = layers
         self._parameters = parameters
         self._inputs = inputs or {}
+        self.measured = bool(inputs)
         self._planning = planning
         self._mirrored = mirrored
         self._raw: set[int] = set()
@@ -75,7 +76,7 @@ class Flow:
         return self
 
     def advance(self, node: Node) -> None:
-        if self._planning and not self._inputs and self._prepares_input(node):
+        if self._planning and not self.measured and self._prepares_input(node):
             self._raw.add(node.id)
             self.moments[node.id] = UNIT
         else:
@@ -95,11 +96,8 @@ class Flow:
 
     def received(self, layer: Layer) -> float:
         """The mean square of what a layer's weights multiply."""
-        return (
-            self._contrast(layer.signal)
-            if layer.weights[0].name in self._mirrored
-            else self[layer.signal].square
-        )
+        paired = layer.weights[0].name in self._mirrored
+        return layer.coverage * (self._contrast(layer.signal) if paired else self[layer.signal].square)
 
     def _contrast(self, node: Node) -> float:
         """E[(a − b)²] / 2 for two units that began as z and −z."""
@@ -141,7 +139,11 @@ class Flow:
             case ops.Norm() as norm:
                 return self._normalised(norm, given[0])
             case ops.Gather(density=density):
-                return Moments.of(given[0].mean * min(density, 1), given[0].square * density)
+                return (
+                    Moments.of(given[0].mean * density, given[0].square * density)
+                    if density <= 1
+                    else Moments(given[0].mean * density, given[0].variance * density)
+                )
             case ops.Concat() | ops.Choose():
                 return self._mixture(node)
             case ops.Dropout(rate, active) if rate < 1 and (active or self._planning):
@@ -150,6 +152,8 @@ class Flow:
                 return given[0]
             case ops.Softmax(axis, log):
                 return _softmax(given[0], node.shape[axis] if node.shape else 1, log)
+            case ops.Reduce("sum") if self._planning and (averaged := self._weighted_by_softmax(node)):
+                return self[averaged]
             case ops.Reduce() as reduce:
                 return self._reduced(reduce, given[0])
             case ops.Recurrent(kind):
@@ -166,6 +170,13 @@ class Flow:
             terms = math.prod(sources[0].shape[node.op.left.index(letter)] for letter in node.op.contracted)
         else:
             terms = math.prod(sources[1].shape[1:])
+        if self._planning and not self._graph.is_learned(node):
+            return UNIT
+        if self._planning and (signal := mixed_by_data(self._graph, node)):
+            # Take a matrix from the batch to average its neighbours, as a normalised adjacency does.
+            matrix = next(source for source in sources if source is not signal)
+            known = self[matrix] if matrix.static else Moments(1 / max(terms, 1), 0.0)
+            return self[signal].scaled(max(math.sqrt(terms * known.square), abs(terms * known.mean)))
         for source, weights, values in ((sources[0], left, right), (sources[1], right, left)):
             if isinstance(before_affine(self._graph, source).op, ops.Softmax):
                 return Moments(
@@ -173,8 +184,14 @@ class Flow:
                 )
         return Moments.of(terms * left.mean * right.mean, terms * left.square * right.square)
 
+    def _weighted_by_softmax(self, total: Node) -> Node | None:
+        product = before_affine(self._graph, self._graph[total.inputs[0]])
+        factors = self._graph.signals(product) if isinstance(product.op, ops.Multiply) else []
+        weighted = any(isinstance(before_affine(self._graph, at).op, ops.Softmax) for at in factors)
+        return carrier(self._graph, product) if weighted else None
+
     def _normalised(self, norm: ops.Norm, given: Moments) -> Moments:
-        if norm.frozen is not None and not self._planning:
+        if norm.frozen is not None and (norm.is_idle or not self._planning):
             return given.scaled(norm.frozen)
         if norm.centred or not 0 < given.square < math.inf:
             return Moments(0.0, norm.rms**2)

@@ -82,6 +82,15 @@ class Layer:
     def input_width(self) -> int:
         return math.prod(self.signal.shape[axis] for axis in self.input_axes)
 
+    @property
+    def coverage(self) -> float:
+        """The share of fan_in that meets any input: a transposed kernel can be larger than its signal."""
+        op = self.node.op
+        if not isinstance(op, Convolution) or not op.transposed:
+            return 1.0
+        sizes = zip(self.signal.shape[::-1], self.operand.shape[::-1], op.stride[::-1], strict=False)
+        return math.prod(min(length * step / taps, 1.0) for length, taps, step in sizes)
+
     def rows(self, graph: Graph, weight: Weight) -> Labels | None:
         """For each unit, its index along the weight's one output axis, or −1 if another weight makes it."""
         if weight.out_axes is None or len(weight.out_axes) != 1:

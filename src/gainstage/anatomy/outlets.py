@@ -115,6 +115,8 @@ class OutletFinder:
             role, attention = self._in_attention[node.id]
             return Outlet(role, sink, (node,), attention=attention)
         role = self._role(layer, sink)
+        if role == "output" and (at not in self._ends or self._ends[at].projected):
+            return Outlet(role, sink, (node,))
         if at in self._ends and role not in ("gate", "modulation", "router"):
             return Outlet("branch end", sink, (node,), residual=self._ends[at])
         if at in self._shortcuts:
@@ -124,7 +126,9 @@ class OutletFinder:
     def _role(self, layer: Layer, sink: Sink) -> LayerRole:
         op = sink.node.op
         after = self._sinks[sink.node] if sink.kind in ("activation", "softmax") else sink
-        squashes = sink.kind != "activation" or (isinstance(op, Pointwise) and not op.curve.rectifies)
+        # What ends in a ReLU is a feature. A softplus keeps a prediction positive.
+        squashes = not (isinstance(op, Pointwise) and op.curve.rectifies and not op.curve.at(0))
+        squashes = squashes or sink.kind != "activation"
         if after.kind == "output" and squashes and not sink.normalised and not after.normalised:
             return "hidden" if self._sinks.feeds_weights(layer.node) else "output"
         if sink.kind == "softmax":
@@ -143,7 +147,7 @@ def criterion_of(graph: Graph, layer: Layer) -> tuple[Loss, list[Node]] | None:
                 return node.op, path[1:]
             if written_out := _distance_to_target(graph, node):
                 return written_out, path[1:]
-            if len(paths) < 64 and len(graph.signals(node)) == 1:
+            if len(paths) < 64 and (len(graph.signals(node)) == 1 or isinstance(node.op, Add)):
                 paths.append([*path, node])
     return None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from gainstage.anatomy.residuals import Residual
-from gainstage.anatomy.walks import before_affine, carrier
+from gainstage.anatomy.walks import before_affine, carrier, mixed_by_data
 from gainstage.graph import (
     Convolution,
     Graph,
@@ -40,6 +40,7 @@ class Sinks:
     def __init__(self, graph: Graph, residuals: Mapping[int, Residual]) -> None:
         self._graph = graph
         self._residuals = residuals
+        self._last_output = max(graph.outputs, default=len(graph.nodes))
         self._sinks: dict[int, Sink] = {}
         self._feeds_weights: set[int] = set()
         outputs = {*graph.outputs, graph.loss}
@@ -59,6 +60,8 @@ class Sinks:
     def among(self, node: Node, consumers: Iterable[Node]) -> Sink:
         """The sink of a node by way of the given consumers."""
         consumers = list(consumers)
+        # What a loss does to a result is no activation.
+        consumers = [at for at in consumers if at.id <= self._last_output] or consumers
         # What a stream feeds is its next branch, not whatever lies at its far end.
         branches = [
             at for at in consumers if at.id not in self._residuals or self._residuals[at.id].skip is not node
@@ -75,7 +78,7 @@ class Sinks:
         match consumer.op:
             case Pointwise(curve) if curve.slope is None:
                 return Sink("activation", consumer)
-            case Product() | Convolution() | Recurrent():
+            case Product() | Convolution() | Recurrent() if mixed_by_data(self._graph, consumer) is not node:
                 return Sink("layer", consumer)
             case Softmax():
                 return Sink("softmax", consumer)

@@ -15,6 +15,7 @@ from gainstage.graph import (
     Node,
     Norm,
     Pointwise,
+    Product,
     Softmax,
 )
 
@@ -53,6 +54,14 @@ def norm_behind(graph: Graph, node: Node) -> Node | None:
     """The norm whose output this node is, give or take a gain and a bias."""
     source = before_affine(graph, node)
     return source if isinstance(source.op, Norm) else None
+
+
+def mixed_by_data(graph: Graph, node: Node) -> Node | None:
+    """The signal, if the node is its product with a given matrix, such as a graph's adjacency."""
+    learned = [source for source in graph.inputs(node) if graph.is_learned(source)]
+    return (
+        learned[0] if isinstance(node.op, Product) and len(learned) == 1 and not learned[0].static else None
+    )
 
 
 def carrier(graph: Graph, node: Node) -> Node:

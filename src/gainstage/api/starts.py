@@ -49,6 +49,7 @@ class Plan(Decisions):
 
         A model on the meta device gets its memory on `device`.
         """
+        require_module(model)
         if self._first_batch is not None and has_lazy_tensors(model):
             materialize(model, self._first_batch)
         fills = {name: entry.fill for name, entry in self.items()}

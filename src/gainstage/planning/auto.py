@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gainstage.anatomy import Anatomy, Flow, Layer, Outlet, Residual
 from gainstage.anatomy.walks import affine_factor, affine_run, before_affine
-from gainstage.graph import Input, Multiply, Pointwise
+from gainstage.graph import Concat, Input, Multiply, Norm, Pointwise
 from gainstage.planning.choices import Choice, plain_orthogonal
 from gainstage.planning.mirrors import Chains
 from gainstage.planning.outputs import output_aim
@@ -17,6 +17,7 @@ from gainstage.theory.curves import Curve
 # Training is flat over a factor of ten around these, and slower at zero.
 WEIGHT_GROWTH, GAIN_GROWTH = 0.25, 0.4
 _BEFORE_A_NORM = 0.17
+_LEAST_RECEIVED, _MOST_RECEIVED = 1e-3, 100.0
 _GATE = 0.5
 _STEEP = 0.25
 _MODULATION = 0.01
@@ -66,8 +67,7 @@ class Auto:
         self._growth = growth
 
     def choose(self, layer: Layer, outlet: Outlet) -> Choice:
-        if layer.signal.static and len(self._anatomy.applied[layer.weights[0].name]) > 2:
-            # Its first input is an empty state, and it is used again and again.
+        if len(self._anatomy.applied[layer.weights[0].name]) > 2 and self._reads_empty_state(layer):
             structure = plain_orthogonal(layer, layer.weights[0], max(round(layer.fan_out / layer.fan_in), 1))
             return Choice(
                 layer.fan_in**-0.5, "orthogonal", "feeds on its own output, step after step", structure
@@ -75,6 +75,9 @@ class Auto:
         received = self._flow.received(layer)
         if not 1e-30 < received < math.inf:
             received = 1.0
+        if layer not in self._chains.structures and not self._flow.measured:
+            # Past these, it is likelier that theory has misread the model than that the model is so far off.
+            received = min(max(received, _LEAST_RECEIVED), _MOST_RECEIVED)
         residual = self._anatomy.enclosing.get(layer.node.id)
         if residual and residual.placement != "adapter" and outlet.role != "output":
             # A branch is meant to be faint inside, so nothing there makes up for it.
@@ -83,6 +86,14 @@ class Auto:
         else:
             wanted = self._on_main_path(layer, outlet)
         return replace(wanted, std=wanted.std / math.sqrt(received * max(layer.fan_in, 1e-9)))
+
+    def _reads_empty_state(self, layer: Layer) -> bool:
+        parts = (
+            self._anatomy.graph.inputs(layer.signal)
+            if isinstance(layer.signal.op, Concat)
+            else [layer.signal]
+        )
+        return any(part.static for part in parts)
 
     def _on_main_path(self, layer: Layer, outlet: Outlet) -> Choice:
         choice, curve = self._by_role(layer, outlet), outlet.activation
@@ -161,7 +172,7 @@ class Auto:
         if (
             outlet.sink.normalised
             and outlet.role in ("hidden", "shortcut", "gate")
-            and not self._starts_stream(layer)
+            and self._is_scale_free(layer)
         ):
             return _aim(_BEFORE_A_NORM, "a norm follows, so smaller weights only learn faster")
         if curve and curve.frequency and self._reads_coordinates(layer):
@@ -170,6 +181,8 @@ class Auto:
             return _aim(periods**2 / (3 * layer.fan_in), "the first layer of a sine network")
         if curve is None:
             return _aim(1.0, "no activation follows: unit variance")
+        if outlet.role == "gate" and abs(curve.at(0)) > 0.9 and not curve.bounded:
+            return _aim(_MODULATION, "an unbounded factor, which starts near its value at zero")
         if outlet.role == "gate":
             return _aim(min(activation_variance(curve), _GATE), f"a {curve.name} gate, near its middle")
         return _aim(activation_variance(curve), f"the variance that {curve.name} needs")
@@ -178,9 +191,11 @@ class Auto:
         source = before_affine(self._anatomy.graph, layer.signal)
         return layer.fan_in <= _MOST_COORDINATES and isinstance(source.op, Input)
 
-    def _starts_stream(self, layer: Layer) -> bool:
-        total = sum_after(self._anatomy, layer.node)
-        return any(node.id in self._anatomy.residuals for node in self._anatomy.graph.consumers(total))
+    def _is_scale_free(self, layer: Layer) -> bool:
+        """The norm after it is at work, and no stream takes its result as it is."""
+        after = self._anatomy.graph.consumers(sum_after(self._anatomy, layer.node))
+        idle = any(isinstance(node.op, Norm) and node.op.is_idle for node in after)
+        return not idle and not any(node.id in self._anatomy.residuals for node in after)
 
     def _modulates(self, layer: Layer) -> bool:
         """Some of its units multiply another signal as 1 + scale."""

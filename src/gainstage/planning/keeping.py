@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from gainstage.anatomy import Anatomy, Layer, Use
+from gainstage.anatomy import Anatomy, Layer, Outlet, Use
 from gainstage.anatomy.walks import affine_run, before_affine
-from gainstage.graph import Add, Pointwise
+from gainstage.graph import Add, Constant, Pointwise, Recurrent
 from gainstage.planning.values import Values
 
 _OWN_SCALE = {
@@ -19,9 +19,10 @@ class Keeper:
     def __init__(self, anatomy: Anatomy, values: Mapping[str, Values]) -> None:
         self._anatomy = anatomy
         self._values = values
-        drawn = [
-            not (values[name].constant or values[name].garbage) for name in anatomy.applied if name in values
+        matrices = anatomy.applied or [
+            name for name, info in anatomy.graph.parameters.items() if len(info.shape) > 1
         ]
+        drawn = [not (values[name].constant or values[name].garbage) for name in matrices if name in values]
         # In a model that was never given a start, or one constant throughout, no value was chosen.
         self._started = 3 * sum(drawn) > len(drawn) or not drawn
 
@@ -29,8 +30,11 @@ class Keeper:
         """Why the parameter is to be kept, if it is."""
         uses, layers = self._anatomy.uses.get(name, []), self._anatomy.applied.get(name, [])
         values = self._values.get(name)
-        if uses and not layers and all(use.role in _OWN_SCALE for use in uses):
-            return None if values and values.garbage else _OWN_SCALE[uses[0].role]
+        own_scale = next((_OWN_SCALE[use.role] for use in uses if use.role in _OWN_SCALE), None)
+        if own_scale and not layers and not any(use.role in ("embedding", "norm gain") for use in uses):
+            is_matrix = sum(size > 1 for size in self._anatomy.graph.parameters[name].shape) > 1
+            unfilled = values and (values.garbage or (values.zero and is_matrix and not self._started))
+            return None if unfilled else own_scale
         if values is None or values.garbage or not self._started:
             return None
         if layers:
@@ -40,15 +44,32 @@ class Keeper:
 
     def _may_start_at_zero(self, layer: Layer) -> bool:
         if any(
-            o.role in ("branch end", "adapter out", "modulation", "output")
-            for o in self._anatomy.outlets[layer]
+            o.role in ("branch end", "adapter out") or self._steers(o) for o in self._anatomy.outlets[layer]
         ):
             return True
         graph = self._anatomy.graph
-        after = graph.consumers(affine_run(graph, layer.node)[-1])
+        run = affine_run(graph, layer.node)
+        offsets = (side.op for node in run if isinstance(node.op, Add) for side in graph.inputs(node))
+        if any(isinstance(offset, Constant) and offset.square for offset in offsets):
+            return True
+        after = graph.consumers(run[-1])
         # As with a zero convolution beside a trunk: the other side of the sum keeps the signal alive.
         sides = [side for total in after if isinstance(total.op, Add) for side in graph.signals(total)]
         return sum(not self._is_zero(before_affine(graph, side).id) for side in sides) > 0 and len(sides) > 1
+
+    def _steers(self, outlet: Outlet) -> bool:
+        """The units predict something or control another signal. They are no link in a chain of layers."""
+        if outlet.role == "gate" and outlet.activation and outlet.activation.rectifies:
+            return outlet.activation.at(0) != 0
+        if outlet.role != "hidden":
+            return outlet.role in ("gate", "modulation", "router", "output")
+        sink = self._anatomy.sinks[outlet.sink.node] if outlet.activation else outlet.sink
+        if outlet.activation and not outlet.activation.bounded:
+            return False
+        is_link = (
+            sink.node.id in self._anatomy.layers or isinstance(sink.node.op, Recurrent) or sink.normalised
+        )
+        return sink.kind in ("layer", "opaque", "product", "nothing") and not is_link
 
     def _is_zero(self, node: int) -> bool:
         layer = self._anatomy.layers.get(node)
@@ -61,6 +82,8 @@ class Keeper:
             return "switches its branch off on purpose" if faint else None
         if use.role in ("embedding", "position", "attention bias") and values.designed:
             return "a table that follows a formula"
+        if use.role in ("position", "attention bias") and values.largest > 1e3:
+            return "holds values that rule choices out"
         if use.role == "bias" and not values.zero:
             return self._reason_for_bias(use, values)
         return None
@@ -68,12 +91,25 @@ class Keeper:
     def _reason_for_bias(self, use: Use, values: Values) -> str | None:
         layer = self._anatomy.layers.get(use.owner.id) if use.owner else None
         default = 1 / math.sqrt(layer.fan_in) if layer else 0.0
-        if values.largest <= max(1.02 * default, 0.5):
-            return None
         outlets = self._anatomy.outlets[layer] if layer else []
+        if (
+            layer
+            and self._is_zero(layer.node.id)
+            and self._may_start_at_zero(layer)
+            and values.largest > default
+        ):
+            return "is all that its layer says at first, since the weight starts at zero"
+        if values.largest <= max(1.02 * default, 0.5) and not (values.constant and values.largest > 0.5):
+            return None
         if any(outlet.role == "output" for outlet in outlets):
             return "a prior on the output"
-        return "sets a gate or a rate" if _sets_a_gate(self._anatomy, use, values.constant) else None
+        if _sets_a_gate(self._anatomy, use, values.constant) or (
+            values.constant and any(map(self._steers, outlets))
+        ):
+            return "sets a gate or a rate"
+        sink = self._anatomy.sinks[use.node]
+        rectified = isinstance(sink.node.op, Pointwise) and sink.node.op.curve.rectifies
+        return None if layer or rectified else "an offset that belongs to no layer"
 
 
 def _sets_a_gate(anatomy: Anatomy, bias: Use, constant: bool) -> bool:

@@ -252,10 +252,15 @@ def _taps(layer: Layer, op: Convolution, room: float) -> Labels:
         range(start, min(start + step, size))
         for start, step, size in zip(first, op.stride, kernel, strict=True)
     ]
-    # An unpadded kernel needs every tap to see the border, and a widening one has room for them all.
-    if not op.transposed and (not padding.any() or room >= 2):
+    # An unpadded kernel needs every tap to reach the border, and a widening one has room for them all.
+    sizes = zip(layer.node.shape[::-1], layer.signal.shape[::-1], op.stride[::-1], strict=False)
+    if (
+        whole := any(made > given * step for made, given, step in sizes)
+        if op.transposed
+        else not padding.any() or room >= 2
+    ):
         windows = [range(size) for size in kernel]
     taps = np.zeros(kernel, dtype=np.int64)
     for number, tap in enumerate(product(*windows), start=1):
-        taps[tap] = 1 if op.transposed else number
+        taps[tap] = 1 if op.transposed and not whole else number
     return taps.ravel()

@@ -45,6 +45,11 @@ class Style:
         """This style with the changes that one value of `overrides` asks for."""
         if isinstance(override, str):
             override = {"value": _CONSTANTS[override]} if override in _CONSTANTS else {"scheme": override}
+        elif isinstance(override, int | float) and override < 0:
+            raise GainstageError(
+                f"overrides[{pattern!r}] is {override}, but a number is a std, which must be 0 or more. "
+                f"For a constant, pass {{'value': {override}}}."
+            )
         elif isinstance(override, Real):
             override = {"std": override}
         known = [item.name for item in fields(self)]

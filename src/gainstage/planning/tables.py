@@ -4,7 +4,19 @@ import math
 
 from gainstage.anatomy import Anatomy, Use
 from gainstage.anatomy.walks import affine_factor, affine_run, is_affine
-from gainstage.graph import Add, Constant, Lookup, Node, Norm, Parameter
+from gainstage.graph import (
+    Add,
+    Constant,
+    Lookup,
+    Multiply,
+    Node,
+    Norm,
+    Parameter,
+    Pointwise,
+    Product,
+    Recurrent,
+    Softmax,
+)
 from gainstage.planning.entries import Entry
 from gainstage.planning.fills import Draw, Profile
 
@@ -12,6 +24,7 @@ from gainstage.planning.fills import Draw, Profile
 _FAINTEST = 0.125
 _BEFORE_A_NORM = 0.03
 _ADDED = 0.3
+_SCALE_FREE = Norm | Softmax | Recurrent
 
 
 def table_entry(anatomy: Anatomy, name: str, use: Use, distribution: str | None, scale: float) -> Entry:
@@ -27,7 +40,13 @@ def table_entry(anatomy: Anatomy, name: str, use: Use, distribution: str | None,
     fixed = max((math.sqrt(node.op.square) for node in terms if isinstance(node.op, Constant)), default=0.0)
     width = total.shape[-1] if total.shape else 1
 
-    if projected or content is None:
+    if (direct := _direct_level(anatomy, use.node)) and name not in anatomy.applied:
+        level, reason, projected = (
+            direct,
+            "goes into the output with no layer between, so it starts small",
+            True,
+        )
+    elif projected or content is None:
         level, reason = 1.0, "as large as the signal that it joins"
     elif tables[content] > 1.5 or fixed > 0.1 or not anatomy.sinks[total].normalised:
         level, reason = 1.0, "unit variance"
@@ -51,6 +70,32 @@ def table_entry(anatomy: Anatomy, name: str, use: Use, distribution: str | None,
     fans = (1, shape[-1]) if lookups else (None, None)
     fill = Draw(std, distribution or "normal", profile)
     return Entry(use.role, fill.distribution, std, reason, shape, fill, fan_in=fans[0], fan_out=fans[1])
+
+
+def _direct_level(anatomy: Anatomy, lookup: Node) -> float | None:
+    """The std for the factors and terms of a score, as in matrix factorisation, or None for other tables."""
+    if not isinstance(lookup.op, Lookup):
+        return None
+    graph, fields = anatomy.graph, math.prod(lookup.shape[1:-1])
+    seen = [(lookup, False)]
+    for node, multiplied in seen:
+        if node.id in graph.outputs and not anatomy.sinks.feeds_weights(node):
+            if multiplied:
+                return float((0.1 / lookup.shape[-1]) ** 0.25 / fields**0.5)
+            if lookup.shape[-1] == 1:
+                return 0.1 / math.sqrt(fields)
+        for later in graph.consumers(node):
+            squared = isinstance(later.op, Pointwise) and later.op.curve.at(-2) == later.op.curve.at(2) > 0
+            product = isinstance(later.op, Multiply | Product) and len(graph.signals(later)) == 2
+            step = later, multiplied or squared or product
+            blocked = (
+                later.id in anatomy.layers
+                or later.id in anatomy.enclosing
+                or isinstance(later.op, _SCALE_FREE)
+            )
+            if not blocked and step not in seen and len(seen) < 64:
+                seen.append(step)
+    return None
 
 
 def _rank(anatomy: Anatomy, lookup: Node) -> tuple[bool, int, int]:

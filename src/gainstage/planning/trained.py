@@ -4,10 +4,13 @@ from collections.abc import Collection, Container, Mapping
 from itertools import accumulate, takewhile
 
 from gainstage.anatomy import Anatomy
+from gainstage.anatomy.walks import before_affine
 from gainstage.errors import GainstageError
+from gainstage.graph import Node
 from gainstage.planning.values import Values
 
 _MOST_PATTERNS = 12
+_MANY_UPDATES = 20
 
 
 def trained_names(anatomy: Anatomy, values: Mapping[str, Values], spared: Container[str] = ()) -> set[str]:
@@ -17,6 +20,8 @@ def trained_names(anatomy: Anatomy, values: Mapping[str, Values], spared: Contai
     `spared` are those that will be left alone in any case.
     """
     shown = {name for name, found in values.items() if found.trained}
+    shown |= _stepped(anatomy, values)
+    shown |= _before_trained_norms(anatomy, values)
     unfilled = [
         name for name in anatomy.applied if name in values and (values[name].garbage or values[name].zero)
     ]
@@ -39,6 +44,31 @@ def trained_names(anatomy: Anatomy, values: Mapping[str, Values], spared: Contai
             ):
                 trained.add(name)
     return {name for name in trained if not values[name].constant}
+
+
+def _stepped(anatomy: Anatomy, values: Mapping[str, Values]) -> set[str]:
+    """The weights that an optimizer in this process has moved, and that have not plainly been reset since."""
+    busy = {name for name, found in values.items() if found.updates >= _MANY_UPDATES}
+    # A start may fill a matrix row by row, but only an optimizer writes to a vector that often.
+    if all(_is_matrix(anatomy, name) for name in busy):
+        return set()
+    return {name for name in busy & anatomy.applied.keys() if not _is_plainly_fresh(anatomy, name, values)}
+
+
+def _before_trained_norms(anatomy: Anatomy, values: Mapping[str, Values]) -> set[str]:
+    """The weights before norms whose gain has drifted from 1 and whose bias has too. No start does both."""
+    moved: dict[Node, set[str]] = {}
+    for name, uses in anatomy.uses.items():
+        found, use = values.get(name), next(iter(uses), None)
+        if found and use and use.owner and not (found.constant or found.garbage):
+            gain = use.offset + use.factor * found.mean
+            if use.role == "norm bias" or (
+                use.role == "norm gain" and 0.5 < gain < 3 and found.std < 0.25 * gain
+            ):
+                moved.setdefault(use.owner, set()).add(use.role)
+    sources = (anatomy.graph[norm.inputs[0]] for norm, roles in moved.items() if len(roles) == 2)
+    layers = (anatomy.layers.get(before_affine(anatomy.graph, source).id) for source in sources)
+    return {layer.weights[0].name for layer in layers if layer and layer.weights[0].name in values}
 
 
 def _is_matrix(anatomy: Anatomy, name: str) -> bool:

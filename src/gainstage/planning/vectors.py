@@ -5,9 +5,12 @@ import math
 import numpy as np
 
 from gainstage.anatomy import Flow, Use
+from gainstage.anatomy.walks import affine_run, before_affine
+from gainstage.graph import Add
 from gainstage.planning.auto import GAIN_GROWTH, branch_variance
 from gainstage.planning.choices import constant_entry
 from gainstage.planning.entries import Entry
+from gainstage.planning.fills import Draw
 from gainstage.planning.ledger import Ledger
 from gainstage.planning.outputs import output_aim
 from gainstage.planning.tables import sum_after, table_entry
@@ -27,6 +30,11 @@ def entry_by_use(ledger: Ledger, flow: Flow, name: str, correction: Correction) 
     if use.role in _TABLES:
         scale = correction.tables.get(sum_after(anatomy, use.node).id, 1.0)
         return table_entry(anatomy, name, use, style.distribution, scale)
+    if use.role == "function argument" and sum(size > 1 for size in shape) > 1:
+        std = max(shape) ** -0.5
+        return Entry(
+            use.role, "lecun", std, "it was never filled", shape, Draw(std, style.distribution or "normal")
+        )
     if use.role in _NEUTRAL:
         return constant_entry(use.role, shape, _NEUTRAL[use.role], "it was never filled")
     if use.role == "norm gain":
@@ -43,6 +51,16 @@ def _prior(ledger: Ledger, name: str, use: Use) -> Entry | None:
     anatomy, shape = ledger.anatomy, ledger.shape(name)
     layer = anatomy.layers.get(use.owner.id) if use.owner else None
     if layer is None or anatomy.outlets[layer][0].role != "output":
+        return None
+    # Where several layers are summed into one prediction, the last carries the prior.
+    after = anatomy.graph.consumers(affine_run(anatomy.graph, layer.node)[-1])
+    others = [
+        before_affine(anatomy.graph, at)
+        for node in after
+        for at in anatomy.graph.signals(node)
+        if isinstance(node.op, Add)
+    ]
+    if any(at.id > layer.node.id and anatomy.layers.get(at.id) in anatomy.biases for at in others):
         return None
     aim = output_aim(anatomy, layer)
     if not aim.bias_reason or not math.prod(shape) == layer.width == max(shape, default=1):

@@ -14,6 +14,7 @@ from gainstage.sampling.torch_internals import (
     adopt_new_shards,
     contained_tensors,
     move_into,
+    note_start,
     own_tensors,
     reshard,
 )
@@ -42,6 +43,7 @@ def apply_fills(
     with torch.inference_mode():
         for parameter, fill, name in targets:
             write_checked(parameter, fill, seed, name)
+            note_start(parameter)
 
 
 def _real_device(device: torch.device | str | int) -> torch.device:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gainstage.errors import GainstageError
 
@@ -140,3 +141,16 @@ def twin_of(module: nn.Module, replacements: dict[str, Any]) -> nn.Module:
         state[registry] = {name: replacements.get(name) for name in state[registry]}
     state.update({name: member for name, member in replacements.items() if name in state})
     return twin
+
+
+_VERSIONS_AT_START = WeakIdKeyDictionary()
+
+
+def note_start(parameter: torch.Tensor) -> None:
+    if not parameter.is_inference():
+        _VERSIONS_AT_START[parameter] = parameter._version
+
+
+def writes_since_start(parameter: torch.Tensor) -> int:
+    """How often it has been written in place, as an optimizer does at each step."""
+    return 0 if parameter.is_inference() else int(parameter._version - _VERSIONS_AT_START.get(parameter, 0))

@@ -67,7 +67,7 @@ def _has_blurred_edge(matrix: Matrix) -> bool:
 
 
 def _has_structure(matrix: Matrix) -> bool:
-    """Neighbouring units that nearly mirror each other, or a direction far stronger than chance allows."""
+    """Neighbours that are alike or nearly mirrored, or a direction far stronger than chance allows."""
     values = torch.from_numpy(matrix)
     values = _clamped(values, 8)
     values = values - values.mean()
@@ -77,6 +77,9 @@ def _has_structure(matrix: Matrix) -> bool:
             values = values / values.abs().mean(axis, keepdim=True).clamp(min=1e-30)
     values = _clamped(values, 4)
     values = values / values.square().mean().sqrt()
+    # Neighbouring pixels and taps learn alike.
+    if float((values[:, 1:] * values[:, :-1]).mean()) > max(6 / math.sqrt(values[:, 1:].numel()), 0.1):
+        return True
     for side in (values, values.T):
         pairs = side[: len(side) // 2 * 2].unflatten(0, (-1, 2))
         if float((pairs[:, 0] * pairs[:, 1]).mean()) < -max(7 / math.sqrt(pairs.numel() / 2), 0.2):
@@ -95,7 +98,8 @@ def _clamped(values: torch.Tensor, reach: float) -> torch.Tensor:
 
 def _is_nearly_orthogonal(matrix: Matrix) -> bool:
     rows = matrix[:48]
-    if len(rows) < 10:
+    # Noise on an identity is a start of its own.
+    if len(rows) < 10 or (np.abs(rows).argmax(axis=1) == np.arange(len(rows))).all():
         return False
     rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     overlaps = torch.from_numpy(rows) @ torch.from_numpy(rows).T

@@ -62,7 +62,8 @@ class Curve:
     @cached_property
     def slope(self) -> float | None:
         """a, if the function is a·z + b wherever a healthy signal goes. A far clamp does not count."""
-        return _slope_if_straight(self(_WORKING_RANGE * 0.7) - self.at(0), _WORKING_RANGE * 0.7)
+        with np.errstate(invalid="ignore"):
+            return _slope_if_straight(self(_WORKING_RANGE * 0.7) - self.at(0), _WORKING_RANGE * 0.7)
 
     @cached_property
     def odd_part(self) -> "Curve":

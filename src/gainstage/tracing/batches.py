@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Mapping
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from itertools import chain
 from typing import Any
 
@@ -40,6 +42,12 @@ class Batch:
         def each(value: Any) -> Any:
             if isinstance(value, PackedSequence):
                 return PackedSequence(copy(value.data), *value[1:])
+            if hasattr(value, "__dict__") and not (
+                isinstance(value, Tensor | Mapping | Enum) or callable(value)
+            ):
+                twin = shallow_copy(value)
+                vars(twin).update(map_tensors(copy, dict(vars(value))))
+                return twin
             return map_tensors(copy, value)
 
         kwargs = {name: each(value) for name, value in self.kwargs.items()}
@@ -93,7 +101,11 @@ def as_batch(model: nn.Module, inputs: Any, target: Any = None) -> Batch:
     batch = batch if target is None else replace(batch, target=target)
 
     tensors = [tensor for _, tensor in batch.named_tensors(model)]
-    if not tensors and all(isinstance(value, str | bytes | int | float | None) for value in batch.args):
+    if (
+        batch.args
+        and not tensors
+        and all(isinstance(value, str | bytes | int | float | None) for value in batch.args)
+    ):
         raise GainstageError(
             f"`inputs` holds no tensor: it is of type {type(inputs).__name__}. Pass one batch as a tensor, "
             "a tuple of positional arguments, a dict of keyword arguments, or a DataLoader."
@@ -108,7 +120,10 @@ def _arguments(inputs: Any, signature: Signature) -> Batch:
         whole = signature.required == 1 and not any(map(signature.accepts, inputs))
         return Batch((inputs,)) if whole else Batch((), dict(inputs))
     spread = isinstance(inputs, tuple) or (isinstance(inputs, list) and signature.required > 1)
-    return Batch(tuple(inputs)) if spread and not isinstance(inputs, PackedSequence) else Batch((inputs,))
+    record = isinstance(inputs, PackedSequence) or (
+        hasattr(inputs, "_fields") and len(signature.positional) == 1
+    )
+    return Batch(tuple(inputs)) if spread and not record else Batch((inputs,))
 
 
 def _first_batch(model: nn.Module, loader: DataLoader[Any]) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution
 
 _OPERATORS = {
     "radd": "add", "iadd": "add", "isub": "sub", "subtract": "sub", "rmul": "mul", "imul": "mul",
@@ -52,7 +53,7 @@ class Call:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Every tensor in nested tuples, lists, mappings and dataclasses."""
+    """Every tensor in nested tuples, lists, mappings, distributions and dataclasses."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list):
@@ -63,6 +64,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
                 yield from tensors_in(item)
     elif isinstance(value, Mapping):
         yield from tensors_in(list(value.values()))
+    elif isinstance(value, Distribution):
+        yield from tensors_in(vars(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
 

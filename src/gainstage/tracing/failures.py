@@ -33,7 +33,8 @@ def model_failure(error: Exception, model: nn.Module, batch: Batch, where: str) 
 
 def _advice(error: Exception, module: nn.Module, batch: Batch, first: Tensor | None) -> str:
     weight = next(module.parameters(recurse=False), None)
-    if isinstance(error, TypeError) and "argument" in str(error) and "forward" in str(error):
+    listed = any(isinstance(value, list) for value in batch.args)
+    if isinstance(error, TypeError) and (listed or ("argument" in str(error) and "forward" in str(error))):
         return (
             "Pass `inputs` as a tuple of forward's positional arguments or a dict of its keywords, "
             "and the labels apart, as `target`."

@@ -1,9 +1,11 @@
 """Runs a model without leaving a trace on it."""
 
 import random
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +14,24 @@ from torch.nn.parameter import is_lazy
 
 from gainstage.tracing.torch_internals import buffer_slots, has_values, local_part, untraced
 
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+
 
 class Snapshot:
     """A model's attributes and buffers, and those of its parameters that a run writes to."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-        self._attributes += [(slots, dict(slots)) for slots in map(buffer_slots, model.modules()) if slots]
+        scopes = [vars(module) for module in model.modules()]
+        held = [value for scope in scopes for name, value in scope.items() if name not in _TORCHS_OWN]
+        containers: list[Any] = [*scopes, *filter(None, map(buffer_slots, model.modules()))]
+        containers += [value for value in held if type(value) in (list, dict, set, deque)]
+        self._containers = [(container, container.copy()) for container in containers]
         self._values: list[tuple[Tensor, Tensor, Tensor]] = []
         # Few models write to their parameters, and copying them all would double the memory.
         self._unsaved: dict[int, list[Tensor]] = {}
-        for parameter in filter(_is_real, model.parameters()):
+        for parameter in filter(
+            _is_real, chain(model.parameters(), (value for value in held if isinstance(value, Tensor)))
+        ):
             self._unsaved.setdefault(_storage(parameter), []).append(parameter)
         for buffer in filter(_is_real, model.buffers()):
             self._save(buffer)
@@ -36,9 +45,9 @@ class Snapshot:
         self._values.append((tensor, tensor.data, tensor.data.clone()))
 
     def restore(self) -> None:
-        for current, saved in self._attributes:
+        for current, saved in self._containers:
             current.clear()
-            current.update(saved)
+            (current.extend if isinstance(current, list | deque) else current.update)(saved)
         # Writing through `.data` leaves the version counter, and so a pending backward pass, valid.
         for tensor, memory, values in self._values:
             if not torch.equal(memory, values):

@@ -145,7 +145,11 @@ class Recorder(TorchFunctionMode):
 
     def _lower(self, call: Call, sources: list[Node], results: list[Tensor]) -> list[Node]:
         rule = rule_for(call.name)
-        lowered = rule(self.builder, call) if rule else None
+        try:
+            lowered = rule(self.builder, call) if rule else None
+        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
+            # An overload that the rule does not know is reported like any other unknown operator.
+            lowered = None
         if lowered is not None:
             return [lowered] if isinstance(lowered, Node) else list(lowered)
         if not _carries_values(results[0]):

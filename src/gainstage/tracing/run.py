@@ -107,7 +107,7 @@ def _own_loss(output: Any) -> Tensor | None:
 
 
 def returned_tensors(output: Any) -> list[Tensor]:
-    """The tensors of an output, which may be a plain object such as a distribution."""
+    """The tensors of an output, which may be a plain object."""
     return list(tensors_in(output)) or list(tensors_in(getattr(output, "__dict__", None)))
 
 

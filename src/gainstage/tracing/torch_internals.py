@@ -38,7 +38,8 @@ def real_values() -> AbstractContextManager[Any]:
 
 
 def has_values(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+    transformed = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor) or transformed)
 
 
 def is_known_scalar(tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from gainstage.tracing.torch_internals import real_values
 @lowers("""
     to type type_as float double half bfloat16 cpu cuda contiguous clone requires_grad to_dense pin_memory
     positive resolve_conj to_copy view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel
+    fake_quantize_per_tensor_affine fake_quantize_per_channel_affine fused_moving_avg_obs_fake_quant
     atleast_1d atleast_2d atleast_3d
 """)
 def same_order(graph: Builder, call: Call) -> Node | list[Node]:
