@@ -38,10 +38,12 @@ UNIT = Moments(0.0, 1.0)
 class Flow:
     """Moments by node, filled in execution order by `advance`.
 
-    `parameters` and `inputs` give moments by name, and `UNIT` stands in for any that is missing. With
-    `planning`, the figures are for training and for real data, whatever the traced run did: norms that are not
-    idle use the batch, dropout is on, and averages do not shrink a signal, since neighbouring positions are alike.
-    `mirrored` weights take the difference of each pair of units, which are far from independent.
+    `parameters` and `inputs` give moments by name, and `UNIT` stands in for any that is missing.
+
+    With `planning`, the figures are for training and for real data, whatever the traced run did: norms use
+    the batch unless they are idle, dropout is on, and averages do not shrink a signal, since neighbouring
+    positions are alike. `mirrored` weights take the difference of each pair of units, which are far from
+    independent.
     """
 
     def __init__(
@@ -172,11 +174,11 @@ class Flow:
             terms = math.prod(sources[1].shape[1:])
         if self._planning and not self._graph.is_learned(node):
             return UNIT
-        if self._planning and (signal := mixed_by_data(self._graph, node)):
+        if self._planning and (mixed := mixed_by_data(self._graph, node)):
             # Take a matrix from the batch to average its neighbours, as a normalised adjacency does.
-            matrix = next(source for source in sources if source is not signal)
+            matrix = next(source for source in sources if source is not mixed)
             known = self[matrix] if matrix.static else Moments(1 / max(terms, 1), 0.0)
-            return self[signal].scaled(max(math.sqrt(terms * known.square), abs(terms * known.mean)))
+            return self[mixed].scaled(max(math.sqrt(terms * known.square), abs(terms * known.mean)))
         for source, weights, values in ((sources[0], left, right), (sources[1], right, left)):
             if isinstance(before_affine(self._graph, source).op, ops.Softmax):
                 return Moments(
