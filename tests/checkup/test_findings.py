@@ -224,3 +224,11 @@ def test_a_message_s_figures_multiply_out(depth):
     message = first(hosts.chain(depth, 64), torch.randn(32, 64)).message.splitlines()[0]
     factor, count, size, *after = map(float, re.findall(r"\d[\d.]*(?:e-\d+)?", message.rstrip(".")))
     assert count == depth and factor ** -(after or [count])[0] == pytest.approx(size, rel=0.5)
+
+
+def test_a_stream_grows_even_where_each_branch_is_the_smaller_side():
+    model = hosts.residual_mlp(40, 48)
+    for block in model[1:-1]:
+        nn.init.normal_(block.branch[-1].weight, std=0.7 / math.sqrt(48))
+    assert first(model, torch.randn(32, 64)).code == "residual-growth"
+    assert not gs.fix(model, torch.randn(32, 64)).findings

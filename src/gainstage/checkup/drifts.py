@@ -114,7 +114,7 @@ def _severity(evidence: Evidence, drift: Drift, shrinking: bool) -> Severity | N
         )
         # Growth that only brings a faint signal up to size does no harm.
         severity = graded(min(drift.total, max(step.sketch.rms for step in stretch.steps[-3:]) * 2), *limits)
-        if not drift.layers and drift.total < 200:
+        if not (drift.layers or in_stream) and drift.total < 200:
             return None
     if severity and evidence.is_trained(next(iter(drift.layers), None)):
         return graded(drift.total, *_TRAINED[shrinking])

@@ -40,7 +40,7 @@ class Step:
 
 @dataclass
 class Block:
-    """A layer and what follows it up to the next, or what comes before a stretch's first layer."""
+    """A layer or a residual sum, and what follows it up to the next."""
 
     steps: list[Step]
 
@@ -98,7 +98,7 @@ class Spine:
             if step.kind == "norm":
                 stretches[-1].normalised = True
                 stretches.append(Stretch())
-            elif step.kind == "layer" or not stretches[-1].blocks:
+            elif step.kind in ("layer", "residual") or not stretches[-1].blocks:
                 stretches[-1].blocks.append(Block([step]))
             else:
                 stretches[-1].blocks[-1].steps.append(step)

@@ -59,11 +59,10 @@ def _is_unscaled(attention: Attention) -> bool:
 def _is_too_sharp(evidence: Evidence, attention: Attention, scores: Sharpness) -> bool:
     if evidence.began is not None:
         return scores.spread > 10 * _ONE_HOT and scores.entropy < 0.02
+    limit = _SPREAD_IF_UNSCALED if _is_unscaled(attention) else _SPREAD
     # Cosine attention is given a sharp temperature on purpose.
-    limit = (
-        _SPREAD_IF_UNSCALED if _is_unscaled(attention) else _ONE_HOT / 2 if attention.normalised else _SPREAD
-    )
-    return scores.spread > limit and scores.entropy < 0.65 and not evidence.mostly_trained
+    entropy = 0.1 if attention.normalised else 0.65
+    return scores.spread > limit and scores.entropy < entropy and not evidence.mostly_trained
 
 
 def _softened(evidence: Evidence, attention: Attention, scores: Sharpness) -> list[Repair]:

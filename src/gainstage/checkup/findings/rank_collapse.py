@@ -17,7 +17,7 @@ from gainstage.checkup.spine import Step, Stretch
 from gainstage.checkup.suspicions import RESTART, SYMPTOMS, Suspicion, graded
 
 # What is left of the distance 1 − cosine at a warning. It is a noisy figure, so depth counts as well.
-_SAMPLES, _SAMPLES_IF_DEEP, _TOKENS, _GONE = 5e-3, 0.04, 0.08, 1e-5
+_SAMPLES, _SAMPLES_IF_DEEP, _TOKENS, _GONE = 1e-3, 0.04, 0.08, 1e-5
 _FEWEST_LAYERS, _DEEP = 10, 60
 
 
