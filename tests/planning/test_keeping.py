@@ -204,3 +204,20 @@ def test_our_own_starts_are_never_refused(scheme, width):
     before = state(model)
     gs.init(model, X[:4], scheme=scheme, seed=0)
     assert not changed(model, before)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Sigmoid])
+@pytest.mark.parametrize("mend", [gs.init, gs.fix])
+def test_a_network_that_was_trained_in_vain_can_be_started_again(activation, mend):
+    torch.manual_seed(0)
+    model = train(mlp(30, activation), 40)
+    mend(model, X, Y, loss=F.cross_entropy)
+    assert not gs.check(model, X, Y, loss=F.cross_entropy).findings
+
+
+def test_a_trained_backbone_is_safe_before_a_dead_head_and_on_a_batch_of_copies():
+    torch.manual_seed(0)
+    model = nn.Sequential(train(mlp(4), 100)[:-1], mlp(30))
+    for batch in (X, X[:1], X[:1].repeat(8, 1)):
+        with pytest.raises(gs.GainstageError, match=r"skip='0\.\*'"):
+            gs.init(model, batch)

@@ -12,10 +12,12 @@ from gainstage.errors import GainstageError
 from gainstage.planning.deciding import decide
 from gainstage.planning.entries import Decisions
 from gainstage.planning.options import Globs, Options, Style, choose, require_number
+from gainstage.planning.values import Values
 from gainstage.sampling import apply_fills, inspect_values
 from gainstage.sampling.calibrating import calibrated, input_moments
 from gainstage.sampling.names import spellings
 from gainstage.sampling.previews import scalars_known
+from gainstage.sampling.starvation import without_idle_marks
 from gainstage.sampling.torch_internals import reshard
 from gainstage.sampling.writing import check_seed, fresh_seed
 from gainstage.tracing import (
@@ -121,7 +123,10 @@ def plan(
     options = Options(style, *choose(spellings(shaped), style, only, skip, overrides), relu_bias, overwrite)
     moments = input_moments(shaped, batch) if calibrate else {}
     anatomy = Anatomy(graph)
-    decisions, wanted = decide(anatomy, inspect_values(shaped, anatomy, gather=True), options, moments)
+    values: Mapping[str, Values] = inspect_values(shaped, anatomy, gather=True)
+    if not overwrite:
+        values = without_idle_marks(shaped, batch, anatomy, values)
+    decisions, wanted = decide(anatomy, values, options, moments)
     decisions = replace(decisions, seed=fresh_seed() if seed is None else int(seed))
     if calibrate:
         decisions = calibrated(shaped, batch, anatomy, decisions, wanted)

@@ -33,6 +33,7 @@ from gainstage.graph import (
 from gainstage.planning.trained import trained_names
 from gainstage.planning.values import Values
 from gainstage.sampling import inspect_values
+from gainstage.sampling.starvation import without_idle_marks
 
 
 class Feed(NamedTuple):
@@ -87,7 +88,9 @@ class Evidence:
 
     @cached_property
     def _inspected(self) -> Mapping[str, Values]:
-        return inspect_values(self.subject.model, self.anatomy)
+        model = self.subject.model
+        values = inspect_values(model, self.anatomy)
+        return without_idle_marks(model, self.subject.batch, self.anatomy, values)
 
     @cached_property
     def _marked(self) -> set[str]:

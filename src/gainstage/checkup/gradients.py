@@ -32,7 +32,8 @@ def differentiate(run: Run, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor
                     for leaf, gradient in zip(leaves, found, strict=True)
                     if gradient is not None
                 }
-            with _set_aside(everything := list({*leaves, *trainable})):
+            # Every rank must gather the gradients in the same order.
+            with _set_aside(everything := list(dict.fromkeys([*trainable, *leaves]))):
                 torch.autograd.backward(roots, seeds)
                 return {leaf: leaf.grad for leaf in everything if leaf.grad is not None}
     except RuntimeError as error:

@@ -3,11 +3,17 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 Array: TypeAlias = NDArray[Any]
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A CPU tensor's own memory. After `Tensor.numpy` it could never be resized again, as FSDP needs."""
+    return np.from_dlpack(tensor.detach())
 
 
 class Readings:
@@ -20,7 +26,7 @@ class Readings:
 
     def add(self, tensor: Tensor, reader: Callable[[Array], object]) -> None:
         if tensor.is_cpu:
-            reader(tensor.numpy())
+            reader(as_array(tensor))
         else:
             self.defer(tensor, reader)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gainstage.checkup.readings import Array, Readings, widened
+from gainstage.checkup.readings import Array, Readings, as_array, widened
 from gainstage.sampling.threads import run_each
 
 # Below this size, loading Numba would cost a small model more than it saves.
@@ -81,7 +81,7 @@ def _from_sums(size: int, shift: float, total: float, squares: float, zeros: int
 
 
 def _small(values: Tensor) -> Stats:
-    array = widened(values).numpy()
+    array = as_array(widened(values))
     largest, shift = float(np.abs(array).max()), float(array[0])
     zeros = int(np.count_nonzero(array == 0))
     with np.errstate(all="ignore"):
@@ -98,7 +98,7 @@ def _fused(values: Tensor) -> Stats:
     found = np.zeros((len(pieces), 4))
 
     def measure(index: int) -> None:
-        found[index] = sums(widened(pieces[index]).numpy(), shift)
+        found[index] = sums(as_array(widened(pieces[index])), shift)
 
     run_each(measure, range(len(pieces)), torch.get_num_threads())
     with np.errstate(all="ignore"):

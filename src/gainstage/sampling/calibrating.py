@@ -54,7 +54,7 @@ def calibrated(
     with swapped(model, {own: nn.Parameter(torch.empty_like(own)) for own in planned}):
         fills = {name: entry.fill for name, entry in decisions.items()}
         apply_fills(model, fills, seed=decisions.seed, shapes={})
-        observed_run(model, batch, corrector)
+        observed_run(model, batch, corrector, training=True)
     entries = dict(decisions.entries)
     for name, factor in corrector.factors.items():
         entry = rescaled(entries[name], factor)

@@ -35,9 +35,9 @@ def _unreached(graph: Graph) -> int:
     return sum(info.trainable and name not in reached for name, info in graph.parameters.items())
 
 
-def observed_run(model: nn.Module, batch: Batch, observer: Observer) -> None:
-    """Shows an observer the model's forward pass as it will be in training."""
-    _trace(model, batch, None, training=True, observer=observer)
+def observed_run(model: nn.Module, batch: Batch, observer: Observer, *, training: bool) -> None:
+    """Shows an observer the model's forward pass in one mode."""
+    _trace(model, batch, None, training=training, observer=observer)
 
 
 def _trace(

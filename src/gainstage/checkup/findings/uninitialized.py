@@ -82,7 +82,7 @@ def _parameter_fault(evidence: Evidence, name: str, stats: Stats) -> str | None:
 def _buffer_fault(buffer: Tensor, *, is_variance: bool) -> str | None:
     if not buffer.is_floating_point() or buffer.layout != torch.strided or buffer.numel() < 2:
         return None
-    values = whole(buffer).flatten()[:4096].float().cpu().numpy()
+    values = whole(buffer).flatten()[:4096].to("cpu", torch.float32, copy=True).numpy()
     low, high = float(values.min()), float(values.max())
     sizes = abs(values[values != 0])
     if high != high:
