@@ -121,8 +121,9 @@ class Auto:
             return self._by_role(layer, outlet)
         reason = f"before {curve.name} in a {residual.placement} branch"
         if residual.placement == "norm-free":
-            # With a small end alone, each branch's first update would move the stream as far as ever.
-            return _aim(activation_variance(curve) / branches ** (0.5 / max(residual.depth - 1, 1)), reason)
+            # With a small end alone, the first update would move the stream as far as ever. This is
+            # Fixup's factor (Zhang et al. 2019).
+            return _aim(activation_variance(curve) / branches ** (1 / max(residual.depth - 1, 1)), reason)
         if residual.placement != "post-norm":
             # A faster than linear activation has heavy tails, and a few units would carry the branch.
             return _aim(_STEEP if curve.at(4) > 3 * curve.at(2) else 1.0, reason)
