@@ -159,7 +159,7 @@ class Flow:
             case ops.Reduce() as reduce:
                 return self._reduced(reduce, given[0])
             case ops.Recurrent(kind):
-                return Moments(0.0, {"lstm": 0.15, "gru": 0.3}.get(kind, 0.5))
+                return Moments(0.0, {"lstm": 0.05, "gru": 0.2}.get(kind, 0.5))
         return UNIT
 
     def _contraction(self, node: Node, left: Moments, right: Moments) -> Moments:

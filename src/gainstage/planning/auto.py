@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gainstage.anatomy import Anatomy, Flow, Layer, Outlet, Residual
 from gainstage.anatomy.walks import affine_factor, affine_run, before_affine
-from gainstage.graph import Concat, Input, Multiply, Norm, Pointwise
+from gainstage.graph import Concat, Input, Multiply, Norm, Pointwise, Recurrent
 from gainstage.planning.choices import Choice, plain_orthogonal
 from gainstage.planning.mirrors import Chains
 from gainstage.planning.outputs import output_aim
@@ -18,6 +18,7 @@ from gainstage.theory.curves import Curve
 WEIGHT_GROWTH, GAIN_GROWTH = 0.25, 0.4
 _BEFORE_A_NORM = 0.17
 _LEAST_RECEIVED, _MOST_RECEIVED = 1e-3, 100.0
+_GROWN_STATE = 0.15
 _GATE = 0.5
 _STEEP = 0.25
 _MODULATION = 0.01
@@ -78,6 +79,9 @@ class Auto:
         if layer not in self._chains.structures and not self._flow.measured:
             # Past these, it is likelier that theory has misread the model than that the model is so far off.
             received = min(max(received, _LEAST_RECEIVED), _MOST_RECEIVED)
+        if isinstance(before_affine(self._anatomy.graph, layer.signal).op, Recurrent):
+            # A gated state starts faint, and grows within the first steps.
+            received = max(received, _GROWN_STATE)
         residual = self._anatomy.enclosing.get(layer.node.id)
         if residual and residual.placement != "adapter" and outlet.role != "output":
             # A branch is meant to be faint inside, so nothing there makes up for it.
