@@ -15,6 +15,11 @@ from gainstage.theory.curves import Curve
 Shape: TypeAlias = tuple[int, ...]
 
 
+def is_matrix(shape: Shape) -> bool:
+    """At least two axes are longer than 1."""
+    return sum(size > 1 for size in shape) > 1
+
+
 @dataclass(frozen=True, slots=True)
 class Input:
     """A floating-point tensor of the batch."""
@@ -296,6 +301,15 @@ class Graph:
             behind |= fresh
             waiting.extend(fresh)
         return sorted({found.op.name for found in behind if isinstance(found.op, Parameter)})
+
+    def parameters_at(self, node: Node) -> list[str]:
+        """The parameters behind a node's static inputs."""
+        return [name for side in self.inputs(node) if side.static for name in self.parameters_behind(side)]
+
+    @cached_property
+    def reached(self) -> set[str]:
+        """The parameters that the run used."""
+        return {node.op.name for node in self.nodes if isinstance(node.op, Parameter)}
 
     def is_learned(self, node: Node) -> bool:
         """Some parameter has a part in it."""

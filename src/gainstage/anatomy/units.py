@@ -20,6 +20,11 @@ def numbered(shape: Shape, axes: tuple[int, ...]) -> Labels:
     return np.arange(math.prod(sizes)).reshape(sizes)
 
 
+def labelled_axes(labels: Labels) -> set[int]:
+    """The negative axes along which the labels differ."""
+    return {axis - labels.ndim for axis, size in enumerate(labels.shape) if size > 1}
+
+
 def source_axes(node: Node, source: Shape, axis: int) -> set[int]:
     """The axes of a `Move`'s source along which one axis of its result runs."""
     assert isinstance(node.op, Move)

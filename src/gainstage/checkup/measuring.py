@@ -51,7 +51,7 @@ class Measurements:
     graph: Graph
     probes: dict[int, Probe]
     calls: list[ModuleCall]
-    samples: int
+    samples: int = 1
     loss: Stats | None = None
     outputs: list[Stats] = field(default_factory=list)
     values: dict[str, Stats] = field(default_factory=dict)

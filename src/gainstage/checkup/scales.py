@@ -33,6 +33,11 @@ def wanted_std(evidence: Evidence, layer: Layer) -> float:
     return gain / math.sqrt(max(layer.fan_in, 1e-9)) / (layer.weights[0].factor or 1.0)
 
 
+def oversize(evidence: Evidence, layer: Layer) -> float:
+    """The std that the weight has, over the one that it needs."""
+    return found_std(evidence, layer) / wanted_std(evidence, layer)
+
+
 def is_default(evidence: Evidence, layer: Layer) -> bool:
     """Uniform within 1/√fan_in, as PyTorch starts dense layers and convolutions."""
     stats, shape = evidence.values[layer.weights[0].name], layer.weights[0].shape

@@ -9,6 +9,9 @@ from torch import Tensor
 
 Recording: TypeAlias = Literal["on", "off", "inside a function"]
 
+# The attributes in which a module keeps what it has registered.
+REGISTRIES = ("_parameters", "_modules")
+
 
 def version_of(tensor: Tensor) -> int:
     """A count of the writes to a tensor."""
@@ -59,3 +62,8 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         for name, value in vars(optimizer).items()
         if name != "step"
     }
+
+
+def can_track_statistics(module: torch.nn.Module) -> bool:
+    """A batch or instance norm, of any rank."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)

@@ -27,9 +27,14 @@ def unwrapped(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def held_by(*optimizers: Optimizer) -> list[Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return [parameter for group in groups for parameter in group["params"]]
+
+
 def trial_steps(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Each parameter that has a gradient, with the change that one step would make to it."""
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    held = held_by(optimizer)
     # Torch's own optimizers treat each parameter apart, so a few copies at a time will do.
     separable = type(optimizer).__module__.startswith("torch.optim.")
     for part in _in_parts([p for p in held if p in gradients]) if separable else [held]:

@@ -25,6 +25,8 @@ WRAPPERS = (
         "_checkpoint_wrapped_module",
     ),
 )
+# Attention and transformer modules keep theirs under the second name.
+RESET_HOOKS = ("reset_parameters", "_reset_parameters")
 
 
 def _loaded(module: str, name: str) -> Any:
@@ -128,6 +130,11 @@ def contained_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 def children(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike `named_children`, this gives every name of a child that has several."""
     return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def is_marked_loaded(parameter: torch.Tensor) -> bool:
+    """Transformers marks what it has read from a checkpoint."""
+    return bool(getattr(parameter, "_is_hf_initialized", False))
 
 
 def twin_of(module: nn.Module, replacements: dict[str, Any]) -> nn.Module:

@@ -32,6 +32,11 @@ class Run:
     output: Any
     loss: Tensor | None
 
+    @property
+    def ends(self) -> list[Tensor]:
+        """The loss or, without one, the output's tensors."""
+        return [self.loss] if self.loss is not None else returned_tensors(self.output)
+
 
 @contextmanager
 def traced_run(
