@@ -94,7 +94,7 @@ class Flow:
             or not is_affine(self._graph, node)
         ):
             return False
-        return not any(at.static and self._graph.parameters_behind(at) for at in self._graph.inputs(node))
+        return not self._graph.parameters_at(node)
 
     def received(self, layer: Layer) -> float:
         """The mean square of what a layer's weights multiply."""

@@ -118,7 +118,7 @@ def _ends(
         if node.id not in residual.inside or node.id in seen:
             continue
         seen.add(node.id)
-        scaled = isinstance(node.op, Multiply) and _has_learned_factor(graph, node)
+        scaled = isinstance(node.op, Multiply) and graph.parameters_at(node)
         if scaled:
             ends.append(node)
             # A learned scale keeps its own value, so the weight before it ends the branch too.
@@ -132,10 +132,6 @@ def _ends(
         else:
             waiting.extend(graph.signals(node))
     return tuple(ends)
-
-
-def _has_learned_factor(graph: Graph, node: Node) -> bool:
-    return any(source.static and graph.parameters_behind(source) for source in graph.inputs(node))
 
 
 def _placement(graph: Graph, residual: Residual, layers: Mapping[int, Layer]) -> Placement:

@@ -70,9 +70,9 @@ class Sinks:
         return min(found, key=lambda sink: _PREFERENCE.get(sink.kind, 1), default=Sink("nothing", node))
 
     def _has_weights(self, node: Node) -> bool:
-        if not isinstance(node.op, Product | Convolution | Recurrent):
-            return False
-        return any(at.static and self._graph.parameters_behind(at) for at in self._graph.inputs(node))
+        return isinstance(node.op, Product | Convolution | Recurrent) and bool(
+            self._graph.parameters_at(node)
+        )
 
     def _through(self, node: Node, consumer: Node) -> Sink:
         match consumer.op:

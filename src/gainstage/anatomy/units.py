@@ -43,7 +43,7 @@ def moved(labels: Labels, node: Node, source: Shape) -> Labels:
     assert isinstance(node.op, Move)
     rank = len(node.shape)
     labels = labels.reshape((1,) * (len(source) - labels.ndim) + labels.shape)
-    labelled = {axis - len(source) for axis, size in enumerate(labels.shape) if size > 1}
+    labelled = labelled_axes(labels)
     positions = np.full((1,) * rank, node.op.offset)
     for axis in range(-rank, 0):
         if source_axes(node, source, axis) & labelled:

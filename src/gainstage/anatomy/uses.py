@@ -23,6 +23,7 @@ from gainstage.graph import (
     Product,
     Recurrent,
     Softmax,
+    is_matrix,
 )
 
 UseRole: TypeAlias = Literal[
@@ -122,10 +123,10 @@ class UseFinder:
         layer = self._layers.get(source.id)
         if total.id in self._score_nodes and layer is None:
             return "attention bias", None
-        axes = sum(size > 1 for size in parameter.shape)
-        if isinstance(source.op, Norm) and (axes < 2 or self._is_shaped_like_gain(parameter, other)):
+        is_vector = not is_matrix(parameter.shape)
+        if isinstance(source.op, Norm) and (is_vector or self._is_shaped_like_gain(parameter, other)):
             return "norm bias", source
-        if axes < 2 or (layer and _has_a_bias_for_each(layer, parameter)):
+        if is_vector or (layer and _has_a_bias_for_each(layer, parameter)):
             return "bias", layer.node if layer else None
         return "position", None
 

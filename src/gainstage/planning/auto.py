@@ -152,9 +152,8 @@ class Auto:
         """What the fixed factors and learned scales after a layer multiply it by."""
         graph, run = self._anatomy.graph, affine_run(self._anatomy.graph, layer.node)
         products = (node for node in run if isinstance(node.op, Multiply))
-        sides = [side for node in products for side in graph.inputs(node) if side.static]
         scales = (
-            self._flow.parameter(name).square for side in sides for name in graph.parameters_behind(side)
+            self._flow.parameter(name).square for node in products for name in graph.parameters_at(node)
         )
         return affine_factor(run) * math.sqrt(math.prod(scales))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from gainstage.anatomy import Anatomy, Layer, Outlet, Use
 from gainstage.anatomy.walks import affine_run, before_affine
-from gainstage.graph import Add, Constant, Pointwise, Recurrent
+from gainstage.graph import Add, Constant, Pointwise, Recurrent, is_matrix
 from gainstage.planning.values import Values
 
 _OWN_SCALE = {
@@ -32,8 +32,8 @@ class Keeper:
         values = self._values.get(name)
         own_scale = next((_OWN_SCALE[use.role] for use in uses if use.role in _OWN_SCALE), None)
         if own_scale and not layers and not any(use.role in ("embedding", "norm gain") for use in uses):
-            is_matrix = sum(size > 1 for size in self._anatomy.graph.parameters[name].shape) > 1
-            unfilled = values and (values.garbage or (values.zero and is_matrix and not self._started))
+            matrix = is_matrix(self._anatomy.graph.parameters[name].shape)
+            unfilled = values and (values.garbage or (values.zero and matrix and not self._started))
             return None if unfilled else own_scale
         if values is None or values.garbage or not self._started:
             return None

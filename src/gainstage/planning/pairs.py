@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 
 from gainstage.anatomy import Anatomy, Layer
-from gainstage.anatomy.units import Labels, joined, moved, numbered
+from gainstage.anatomy.units import Labels, joined, labelled_axes, moved, numbered
 from gainstage.anatomy.walks import is_affine
 from gainstage.graph import Concat, Convolution, Gather, Move, Node, Norm, Pointwise, Reduce
 from gainstage.planning.fills import Orthogonal
@@ -59,7 +59,7 @@ class PairWalk:
 
     def _carry(self, labels: Labels, source: Node, node: Node) -> Labels | None:
         graph = self._anatomy.graph
-        axes = {axis - labels.ndim for axis, size in enumerate(labels.shape) if size > 1}
+        axes = labelled_axes(labels)
         match node.op:
             case Move():
                 return moved(labels, node, source.shape)
@@ -75,9 +75,7 @@ class PairWalk:
                 return labels if statistic in ("mean", "max", "sum") and not axes & set(reduced) else None
             case Norm() | Pointwise():
                 return labels
-        learned = [
-            name for side in graph.inputs(node) if side.static for name in graph.parameters_behind(side)
-        ]
+        learned = graph.parameters_at(node)
         return labels if is_affine(graph, node) and all(map(self._is_free, learned)) else None
 
 
@@ -90,7 +88,7 @@ def _on_inputs(layer: Layer, labels: Labels) -> Labels:
 
 
 def _reads_pairs(layer: Layer, labels: Labels) -> bool:
-    axes = {axis - labels.ndim for axis, size in enumerate(labels.shape) if size > 1}
+    axes = labelled_axes(labels)
     if not axes <= set(layer.input_axes):
         return False
     groups = [_renumbered(group) for group in _on_inputs(layer, labels).reshape(groups_of(layer), -1)]

@@ -6,7 +6,7 @@ from itertools import accumulate, takewhile
 from gainstage.anatomy import Anatomy
 from gainstage.anatomy.walks import before_affine
 from gainstage.errors import GainstageError
-from gainstage.graph import Node
+from gainstage.graph import Node, is_matrix
 from gainstage.planning.values import Values
 
 _MOST_PATTERNS = 12
@@ -72,7 +72,7 @@ def _before_trained_norms(anatomy: Anatomy, values: Mapping[str, Values]) -> set
 
 
 def _is_matrix(anatomy: Anatomy, name: str) -> bool:
-    return name in anatomy.applied or sum(size > 1 for size in anatomy.graph.parameters[name].shape) > 1
+    return name in anatomy.applied or is_matrix(anatomy.graph.parameters[name].shape)
 
 
 def _is_adapter(anatomy: Anatomy, name: str) -> bool:

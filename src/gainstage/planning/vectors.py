@@ -6,7 +6,7 @@ import numpy as np
 
 from gainstage.anatomy import Flow, Use
 from gainstage.anatomy.walks import affine_run, before_affine
-from gainstage.graph import Add
+from gainstage.graph import Add, is_matrix
 from gainstage.planning.auto import GAIN_GROWTH, branch_variance
 from gainstage.planning.choices import constant_entry
 from gainstage.planning.entries import Entry
@@ -30,7 +30,7 @@ def entry_by_use(ledger: Ledger, flow: Flow, name: str, correction: Correction) 
     if use.role in _TABLES:
         scale = correction.tables.get(sum_after(anatomy, use.node).id, 1.0)
         return table_entry(anatomy, name, use, style.distribution, scale)
-    if use.role == "function argument" and sum(size > 1 for size in shape) > 1:
+    if use.role == "function argument" and is_matrix(shape):
         std = max(shape) ** -0.5
         return Entry(
             use.role, "lecun", std, "it was never filled", shape, Draw(std, style.distribution or "normal")

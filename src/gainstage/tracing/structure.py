@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gainstage.errors import GainstageError
-from gainstage.graph import Graph, Parameter
+from gainstage.graph import Graph
 from gainstage.tracing.batches import Batch, as_batch
 from gainstage.tracing.failures import model_failure
 from gainstage.tracing.guesses import likely_inputs
@@ -31,8 +31,7 @@ def trace(model: nn.Module, batch: Batch, loss: LossFunction | None = None) -> G
 
 
 def _unreached(graph: Graph) -> int:
-    reached = {node.op.name for node in graph.nodes if isinstance(node.op, Parameter)}
-    return sum(info.trainable and name not in reached for name, info in graph.parameters.items())
+    return sum(info.trainable and name not in graph.reached for name, info in graph.parameters.items())
 
 
 def observed_run(model: nn.Module, batch: Batch, observer: Observer, *, training: bool) -> None:

@@ -66,11 +66,5 @@ def _damped(evidence: Evidence, residual: Residual, blocks: int) -> list[Repair]
     names = []
     for end in residual.ends:
         layer = evidence.anatomy.layers.get(end.id)
-        gains = [
-            name
-            for side in evidence.graph.inputs(end)
-            if side.static
-            for name in evidence.graph.parameters_behind(side)
-        ]
-        names += [sizing_name(layer)] if layer else gains
+        names += [sizing_name(layer)] if layer else evidence.graph.parameters_at(end)
     return [Repair(name, "scale", factor) for name in names[:1]]

@@ -30,11 +30,11 @@ def find(evidence: Evidence) -> Suspicion | None:
         if (fault := _parameter_fault(evidence, name, stats))
     }
     if faults:
-        name, *_ = names = sorted(faults, key=lambda name: name not in evidence.reached)
+        name, *_ = names = sorted(faults, key=lambda name: name not in evidence.graph.reached)
         # Unfilled memory is as often zeros, so its neighbours are suspect too.
         blank = [other for other in evidence.weights if len(names) > 1 and evidence.is_zero(other)]
         return Suspicion(
-            "error" if name in evidence.reached else "warning",
+            "error" if name in evidence.graph.reached else "warning",
             evidence.first_use(name),
             f"{name} holds {faults[name]}, as memory does that was never filled.{and_others(names)}",
             f"Fill it where it is made, or {MEND}.",
