@@ -14,15 +14,15 @@ from gainstage.api.checking import check
 from gainstage.api.report import Presented
 from gainstage.api.starts import init
 from gainstage.errors import GainstageError
+from gainstage.planning.options import SCHEMES
 from gainstage.render.bands import Bands, Trial, summarize
 from gainstage.render.comparisons import comparison_view
-from gainstage.theory import SCHEMES
 from gainstage.theory.choices import require_choice
 from gainstage.tracing import LossFunction, as_batch, preserved, with_shapes
 
 Start: TypeAlias = str | Callable[[nn.Module], object]
 
-_NAMED_STARTS = ("current", "default", "auto", "matched", *SCHEMES)
+_NAMED_STARTS = ("current", "default", *SCHEMES)
 
 
 class Comparison(Presented, Bands):

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from gainstage.api.report import WatchReport
 from gainstage.checkup.results import SampleCallback
-from gainstage.checkup.updates import unwrapped
+from gainstage.checkup.updates import held_by, unwrapped
 from gainstage.checkup.watcher import Watcher
 from gainstage.errors import GainstageError
 
@@ -45,7 +45,7 @@ def watch(
     if callback is not None and not callable(callback):
         raise GainstageError(f"callback must be a function of one sample, such as print; got {callback!r}.")
     optimizer, own = unwrapped(optimizer), set(model.parameters())
-    if not any(parameter in own for group in optimizer.param_groups for parameter in group["params"]):
+    if own.isdisjoint(held_by(optimizer)):
         raise GainstageError(
             "The optimizer holds none of this model's parameters. Build it from model.parameters()."
         )

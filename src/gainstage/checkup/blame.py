@@ -7,6 +7,7 @@ from gainstage.checkup.drifts import LONG_CHAIN, Drift
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.scales import (
     found_std,
+    oversize,
     restarted,
     sizing_name,
     wanted_std,
@@ -20,7 +21,7 @@ def rescaled(evidence: Evidence, drift: Drift, *, shrinking: bool) -> list[Repai
     """Brings to size the weights that are off, and any elsewhere that were drawn by the same mistake."""
 
     def excess(layer: Layer) -> float:
-        ratio = found_std(evidence, layer) / wanted_std(evidence, layer)
+        ratio = oversize(evidence, layer)
         return (1 / ratio if shrinking else ratio) if ratio else 0.0
 
     off = [layer for layer in drift.layers if excess(layer) > 1.07]

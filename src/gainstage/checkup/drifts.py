@@ -12,6 +12,7 @@ from gainstage.checkup.scales import (
     activation_of,
     found_std,
     is_sigmoid,
+    oversize,
     wanted_std,
 )
 from gainstage.checkup.spine import Block, Stretch, is_fresh_and_frozen
@@ -129,7 +130,7 @@ def _is_one_faint_layer(evidence: Evidence, drift: Drift) -> bool:
     layer = drift.layers[0]
     # A first layer is faint on purpose where a long chain has to stay linear.
     limit = _ONE_LAYER_SHRINKING / (5 if drift.blocks[0] is drift.stretch.blocks[0] else 1)
-    return max(drift.factor, found_std(evidence, layer) / wanted_std(evidence, layer)) < limit
+    return max(drift.factor, oversize(evidence, layer)) < limit
 
 
 def is_evaluating_fresh(evidence: Evidence, stretch: Stretch) -> bool:

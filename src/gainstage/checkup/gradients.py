@@ -10,13 +10,12 @@ from gainstage.checkup.torch_internals import history_of, without_accumulation_h
 from gainstage.errors import GainstageError
 from gainstage.sampling import fill_
 from gainstage.sampling.torch_internals import is_distributed
-from gainstage.tracing import Run, returned_tensors
+from gainstage.tracing import Run
 
 
 def differentiate(run: Run, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """The gradient of each leaf that has one: of the loss, or else of a random projection of the output."""
-    roots = [run.loss] if run.loss is not None else returned_tensors(run.output)
-    roots = [root for root in roots if root.requires_grad and root.numel()]
+    roots = [root for root in run.ends if root.requires_grad and root.numel()]
     if not roots:
         return {}
     seeds = [_seed(root, index, is_loss=run.loss is not None) for index, root in enumerate(roots)]

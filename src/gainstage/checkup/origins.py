@@ -11,7 +11,7 @@ from gainstage.checkup.gradients import differentiate
 from gainstage.checkup.measuring import Subject
 from gainstage.checkup.ranks import whole
 from gainstage.graph import Add, Choose, Move, Node
-from gainstage.tracing import Batch, Call, returned_tensors, tensors_in
+from gainstage.tracing import Batch, Call, tensors_in
 from gainstage.tracing.builder import ByTensor
 from gainstage.tracing.torch_internals import local_part
 
@@ -43,8 +43,7 @@ def find_origin(subject: Subject, *, backward: bool) -> Origin | None:
     with ExitStack() as hooks:
         follower = _Follower(subject.model, hooks)
         run = hooks.enter_context(subject.run(follower, follower.name_inputs))
-        ends = [run.loss] if run.loss is not None else returned_tensors(run.output)
-        taints = [taint for end in ends if (taint := follower.taints.get(end))]
+        taints = [taint for end in run.ends if (taint := follower.taints.get(end))]
         gradients = differentiate(run, parameters) if backward else {}
         spoilt = [
             leaf for leaf, gradient in gradients.items() if not whole(gradient).to_dense().isfinite().all()

@@ -24,6 +24,7 @@ from gainstage.checkup.readings import Readings
 from gainstage.checkup.replays import ModuleHook, Recall
 from gainstage.checkup.results import Finding, History, Sample, SampleCallback
 from gainstage.checkup.statistics import Stats, summarise
+from gainstage.checkup.updates import held_by
 from gainstage.errors import GainstageError
 from gainstage.graph import Graph, ParameterInfo
 from gainstage.tracing import Batch
@@ -51,7 +52,7 @@ class Watcher:
         self._model, self._optimizer, self._history = model, optimizer, history
         self._every, self._callback = every, callback
         self._ranks = Ranks(model)
-        self._held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        self._held = [parameter for parameter in held_by(optimizer) if parameter.requires_grad]
         self._due, self._taken, self._stride = 0, 0, 1
         self._last_sampled = 0, time.perf_counter()
         self._began: dict[tuple[str, str], Probe] | None = None

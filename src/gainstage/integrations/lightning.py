@@ -8,6 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from torch import nn
 from torch.utils.data import DataLoader
 
+from gainstage.checkup.updates import held_by
 from gainstage.errors import GainstageError
 from gainstage.integrations.supervision import Supervisor, refuse_sharding
 
@@ -73,6 +74,6 @@ class GainstageCallback(Supervisor, Callback):
 def _optimizer_of(network: nn.Module, trainer: Trainer) -> Any:
     own = set(network.parameters())
     for optimizer in trainer.optimizers:
-        if any(parameter in own for group in optimizer.param_groups for parameter in group["params"]):
+        if not own.isdisjoint(held_by(optimizer)):
             return optimizer
     return None

@@ -20,8 +20,7 @@ from gainstage.render.charts import Chart, Line, Values
 from gainstage.render.palette import LIGHT, SERIES
 from gainstage.render.profile import spaced
 from gainstage.render.text import printable, shortened
-
-Array = np.typing.NDArray[np.float64]
+from gainstage.theory.quadrature import Array
 
 _SIZE = (9.0, 2.9)
 _FEWEST_DECADES = 4

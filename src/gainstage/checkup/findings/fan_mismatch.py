@@ -14,7 +14,7 @@ from gainstage.anatomy import Layer
 from gainstage.checkup.blame import as_suspicion
 from gainstage.checkup.drifts import drift_in, find_drift, is_evaluating_fresh
 from gainstage.checkup.evidence import Evidence
-from gainstage.checkup.scales import activation_of, found_std, is_default, wanted_std
+from gainstage.checkup.scales import activation_of, found_std, is_default, oversize, wanted_std
 from gainstage.checkup.suspicions import RESTART, Repair, Suspicion
 from gainstage.graph import Convolution
 
@@ -26,9 +26,7 @@ def find(evidence: Evidence) -> Suspicion | None:
     for stretch in evidence.spine.stretches:
         layers = [block.layer for block in stretch.blocks if block.layer]
         mistakes = {layer: why for layer in layers if (why := _mistake(evidence, layer))}
-        logs = {
-            layer: math.log(found_std(evidence, layer) / wanted_std(evidence, layer)) for layer in mistakes
-        }
+        logs = {layer: math.log(oversize(evidence, layer)) for layer in mistakes}
         total = sum(logs.values())
         if abs(total) < _SMALLEST_DRIFT or is_evaluating_fresh(evidence, stretch):
             continue

@@ -14,7 +14,7 @@ from gainstage.anatomy import Layer
 from gainstage.checkup.drifts import is_evaluating_fresh
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.probes import Probe
-from gainstage.checkup.scales import found_std, sizing_name, wanted_std
+from gainstage.checkup.scales import found_std, oversize, sizing_name, wanted_std
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded
 from gainstage.graph import Loss, Softmax
 
@@ -140,7 +140,7 @@ def _without_criterion(evidence: Evidence) -> Suspicion | None:
     step = evidence.spine.head
     if step is None or (head := step.layer) is None:
         return None
-    rms, times = _logits(evidence, head)[1], found_std(evidence, head) / wanted_std(evidence, head)
+    rms, times = _logits(evidence, head)[1], oversize(evidence, head)
     classifies = evidence.anatomy.sinks[head.node].kind == "softmax" or any(
         isinstance(node.op, Softmax) for node in evidence.downstream(head.node)
     )

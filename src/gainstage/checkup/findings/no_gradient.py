@@ -16,6 +16,7 @@ import numpy as np
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.results import Severity
 from gainstage.checkup.suspicions import MEND, SYMPTOMS, Suspicion
+from gainstage.checkup.updates import held_by
 from gainstage.checkup.zeros import zero_factors
 from gainstage.graph import Add, Detach, Node, Norm, Opaque, Pointwise, Softmax
 
@@ -98,8 +99,7 @@ def _stuck_zero(evidence: Evidence, starved: list[str]) -> Suspicion | None:
 
 def _unrecorded(evidence: Evidence, starved: list[str]) -> Suspicion | None:
     """Layers that ran while autograd was not recording."""
-    groups = [group for optimizer in evidence.subject.optimizers for group in optimizer.param_groups]
-    held = {parameter for group in groups for parameter in group["params"]}
+    held = set(held_by(*evidence.subject.optimizers))
     for name in starved:
         node = evidence.weights[name]
         probe = evidence.result_of(node)

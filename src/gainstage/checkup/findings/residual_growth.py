@@ -12,7 +12,7 @@ import statistics
 from gainstage.anatomy import Residual
 from gainstage.checkup.drifts import find_drift
 from gainstage.checkup.evidence import Evidence
-from gainstage.checkup.scales import found_std, sizing_name, wanted_std
+from gainstage.checkup.scales import oversize, sizing_name
 from gainstage.checkup.spine import is_fresh_and_frozen
 from gainstage.checkup.suspicions import MEND, SYMPTOMS, Repair, Suspicion
 
@@ -26,7 +26,7 @@ def find(evidence: Evidence) -> Suspicion | None:
         for step in drift.stretch.steps
         if step.kind == "residual"
     ]
-    sizes = [found_std(evidence, layer) / wanted_std(evidence, layer) for layer in drift.layers]
+    sizes = [oversize(evidence, layer) for layer in drift.layers]
     # Weights that are too large for any network are a fault of their own.
     if len(residuals) < 3 or (sizes and statistics.median(sizes) > 2.5):
         return None

@@ -9,7 +9,7 @@ Keep the pre-activation's std at 1 or less, and the bias at zero.
 
 from gainstage.checkup.evidence import Evidence, Feed
 from gainstage.checkup.probes import Probe
-from gainstage.checkup.scales import found_std, sizing_name, wanted_std, weight_sentence
+from gainstage.checkup.scales import oversize, sizing_name, weight_sentence
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion
 from gainstage.graph import Node
 
@@ -82,6 +82,6 @@ def _large_bias(evidence: Evidence, feed: Feed) -> str | None:
 def _repairs(evidence: Evidence, feed: Feed) -> list[Repair]:
     repairs = [Repair(bias, "set", 0.0)] if (bias := _large_bias(evidence, feed)) else []
     if feed.layer and not feed.normalised:
-        excess = found_std(evidence, feed.layer) / wanted_std(evidence, feed.layer)
+        excess = oversize(evidence, feed.layer)
         repairs += [Repair(sizing_name(feed.layer), "scale", 1 / excess)] if excess > 2 else []
     return repairs

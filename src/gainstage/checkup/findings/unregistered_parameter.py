@@ -11,14 +11,17 @@ from torch import Tensor, nn
 
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.suspicions import Suspicion, and_others
+from gainstage.checkup.updates import held_by
 from gainstage.graph import Parameter
 from gainstage.tracing import tensors_in
 
 
 def find(evidence: Evidence) -> Suspicion | None:
-    groups = [group for optimizer in evidence.subject.optimizers for group in optimizer.param_groups]
-    held = {parameter for group in groups for parameter in group["params"]}
-    return _outside_the_model(evidence, held) or (_outside_the_optimizer(evidence, held) if groups else None)
+    optimizers = evidence.subject.optimizers
+    held = set(held_by(*optimizers))
+    return _outside_the_model(evidence, held) or (
+        _outside_the_optimizer(evidence, held) if optimizers else None
+    )
 
 
 def _outside_the_model(evidence: Evidence, held: set[Tensor]) -> Suspicion | None:
