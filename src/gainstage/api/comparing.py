@@ -17,6 +17,7 @@ from gainstage.errors import GainstageError
 from gainstage.planning.options import SCHEMES
 from gainstage.render.bands import Bands, Trial, summarize
 from gainstage.render.comparisons import comparison_view
+from gainstage.sampling.torch_internals import RESET_HOOKS
 from gainstage.theory.choices import require_choice
 from gainstage.tracing import LossFunction, as_batch, preserved, with_shapes
 
@@ -143,6 +144,5 @@ def _begin(
 
 
 def _reset(module: nn.Module) -> None:
-    # Attention and transformer modules keep theirs under the second name.
-    if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+    if reset := next(filter(None, (getattr(module, name, None) for name in RESET_HOOKS)), None):
         reset()

@@ -12,7 +12,7 @@ from gainstage.planning.values import Values
 from gainstage.sampling.alignment import FEATURES, aligned_weights
 from gainstage.sampling.previews import previewed_parameters
 from gainstage.sampling.shards import Shard
-from gainstage.sampling.torch_internals import is_distributed, writes_since_start
+from gainstage.sampling.torch_internals import is_distributed, is_marked_loaded, writes_since_start
 from gainstage.sampling.training_marks import Matrix, follows_a_formula, shows_training
 
 _SIDE = 128
@@ -39,7 +39,7 @@ def inspect_values(
                 tensor = tensor.full_tensor()[(slice(2 * _LONG_SIDE),) * tensor.ndim].clone()
             if not (local := Shard.of(tensor).values).numel():
                 continue
-            found = _inspect(local, bool(getattr(own, "_is_hf_initialized", False)))
+            found = _inspect(local, is_marked_loaded(own))
             values[name] = replace(found, updates=writes_since_start(own))
             if not (found.garbage or found.constant or found.designed or is_distributed(tensor)):
                 readable[name] = (

@@ -15,11 +15,11 @@ from gainstage.errors import GainstageError
 from gainstage.sampling.names import join
 from gainstage.sampling.stream import stream_key
 from gainstage.sampling.threads import single_threaded
-from gainstage.sampling.torch_internals import own_tensors, twin_of
+from gainstage.sampling.torch_internals import RESET_HOOKS, own_tensors, twin_of
 
 # A module's first hook of each kind runs, children before parents, as when the model is built.
 _HOOKS = (
-    ("reset_parameters", "_reset_parameters"),
+    RESET_HOOKS,
     ("initialize_weights", "init_weights"),
     ("init_non_persistent_buffers",),
 )

@@ -15,6 +15,7 @@ from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.ranks import whole
 from gainstage.checkup.statistics import Stats
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion, and_others
+from gainstage.checkup.torch_internals import can_track_statistics
 
 _LARGE, _HUGE, _TINY = 1e5, 1e12, 1e-25
 _INDEPENDENT = {"unregistered-parameter", "batch-mixing", "output-activation", "loss-broadcast"}
@@ -46,7 +47,7 @@ def find(evidence: Evidence) -> Suspicion | None:
     for name, buffer in evidence.subject.model.named_buffers():
         module, _, attribute = name.rpartition(".")
         owner = evidence.subject.model.get_submodule(module)
-        tracks = isinstance(owner, torch.nn.modules.batchnorm._NormBase)
+        tracks = can_track_statistics(owner)
         if fault := _buffer_fault(buffer, is_variance=tracks and buffer is owner.running_var):
             repairs = [
                 Repair(f"{module}.running_mean", "set", 0.0),

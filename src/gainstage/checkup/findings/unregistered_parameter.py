@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.suspicions import Suspicion, and_others
+from gainstage.checkup.torch_internals import REGISTRIES
 from gainstage.checkup.updates import held_by
 from gainstage.graph import Parameter
 from gainstage.tracing import tensors_in
@@ -29,7 +30,7 @@ def _outside_the_model(evidence: Evidence, held: set[Tensor]) -> Suspicion | Non
     modules = evidence.subject.model.named_modules() if strays else ()
     for name, module in modules:
         for attribute, value in vars(module).items():
-            if attribute in ("_parameters", "_modules") or not (found := strays.intersection(_within(value))):
+            if attribute in REGISTRIES or not (found := strays.intersection(_within(value))):
                 continue
             container = "nn.ModuleDict" if isinstance(value, dict) else "nn.ModuleList"
             if isinstance(value, Tensor):
