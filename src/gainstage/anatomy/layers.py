@@ -60,8 +60,8 @@ class Weight:
 class Layer:
     """A product or convolution of `signal` with `operand`, which is made of `weights`, usually one.
 
-    `unit_axes` are the axes of the result that tell its units apart, `input_axes` the axes of the signal
-    that hold the units before, and `operand_axes` the operand's axes that match `unit_axes`.
+    `unit_axes` are the axes of the result that tell its units apart, and `input_axes` the axes of the
+    signal that hold the units before.
     """
 
     node: Node
@@ -72,7 +72,6 @@ class Layer:
     fan_out: float
     unit_axes: tuple[int, ...]
     input_axes: tuple[int, ...]
-    operand_axes: tuple[int, ...]
 
     @property
     def width(self) -> int:
@@ -133,7 +132,7 @@ def _dense(
     if not (weights := _resolve(graph, Weight("", (operand,), in_axes, out_axes))):
         return None
     fans = theory.dense_fans(operand.shape, in_axes=in_axes, out_axes=out_axes)
-    axes = _axes(op.out, units), _axes(signal_letters, op.contracted), out_axes
+    axes = _axes(op.out, units), _axes(signal_letters, op.contracted)
     return Layer(node, signal, operand, tuple(weights), *fans, *axes)
 
 
@@ -151,7 +150,7 @@ def _convolution(graph: Graph, node: Node, op: Convolution, signal: Node, kernel
         stride=op.stride,
         transposed=op.transposed,
     )
-    return Layer(node, signal, kernel, tuple(weights), *fans, (channels,), (channels,), (outward,))
+    return Layer(node, signal, kernel, tuple(weights), *fans, (channels,), (channels,))
 
 
 def weight_of(graph: Graph, matrix: Node) -> Weight | None:

@@ -25,7 +25,6 @@ from gainstage.graph import (
     Multiply,
     Node,
     Norm,
-    Parameter,
     Product,
     Recurrent,
     Reduce,
@@ -226,10 +225,6 @@ class Evidence:
             for source in set(node.inputs):
                 users.setdefault(source, []).append(node)
         return users
-
-    @cached_property
-    def reached(self) -> set[str]:
-        return {node.op.name for node in self.graph.nodes if isinstance(node.op, Parameter)}
 
     def peer_stds(self, is_sound: Callable[[str], bool]) -> Callable[[str], float | None]:
         """For a weight, the usual std of the sound weights of its shape and role, if there are any."""

@@ -51,7 +51,6 @@ class Measurements:
     graph: Graph
     probes: dict[int, Probe]
     calls: list[ModuleCall]
-    samples: int = 1
     loss: Stats | None = None
     outputs: list[Stats] = field(default_factory=list)
     values: dict[str, Stats] = field(default_factory=dict)
@@ -79,7 +78,7 @@ def measure(subject: Subject, *, backward: bool = True) -> Measurements:
         readings = probes.readings
         run = hooks.enter_context(subject.run(probes, probe_inputs))
         probes.end_forward()
-        found = Measurements(run.graph, probes.by_node, probes.calls, probes.samples, differentiated=backward)
+        found = Measurements(run.graph, probes.by_node, probes.calls, differentiated=backward)
         for node, probe in zip((n for n in run.graph.nodes if isinstance(n.op, Input)), inputs, strict=True):
             probe.node, found.probes[node.id] = node, probe
         if run.loss is not None:

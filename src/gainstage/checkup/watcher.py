@@ -135,7 +135,7 @@ class Watcher:
         if not (found and subject):
             subject, found = (
                 Subject(self._model, Batch(())),
-                Measurements(Graph([], (), _parameter_infos(self._model)), {}, [], 1),
+                Measurements(Graph([], (), _parameter_infos(self._model)), {}, []),
             )
             summarise_each(dict(self._model.named_parameters()), readings, found.values)
             found.unchecked.append(f"Activations: {unchecked}.")

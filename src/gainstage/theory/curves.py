@@ -169,5 +169,4 @@ def leaky(slope: float) -> Curve:
 
 
 SIGMOID = Curve(ACTIVATIONS["sigmoid"](GRID))
-TANH = Curve(np.tanh(GRID))
 RECIPROCAL = Curve(1 / np.where(GRID == 0, np.finfo(np.float32).tiny, GRID))

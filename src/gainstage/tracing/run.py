@@ -25,10 +25,9 @@ _REAL_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class Run:
-    """`batch` is the copy that the model saw. `loss` is the loss function's value, or the model's own."""
+    """`loss` is the loss function's value, or the model's own."""
 
     graph: Graph
-    batch: Batch
     output: Any
     loss: Tensor | None
 
@@ -98,12 +97,8 @@ def _record(model: nn.Module, batch: Batch, loss: LossFunction | None, recorder:
             )
     loss_node = builder.tracked(value)
     outputs = tuple(dict.fromkeys(node.id for node in returned if node))
-    return Run(
-        Graph(builder.finish(), outputs, _parameters(model), loss_node.id if loss_node else None),
-        batch,
-        output,
-        value,
-    )
+    graph = Graph(builder.finish(), outputs, _parameters(model), loss_node.id if loss_node else None)
+    return Run(graph, output, value)
 
 
 def _own_loss(output: Any) -> Tensor | None:
