@@ -221,3 +221,12 @@ def test_a_trained_backbone_is_safe_before_a_dead_head_and_on_a_batch_of_copies(
     for batch in (X, X[:1], X[:1].repeat(8, 1)):
         with pytest.raises(gs.GainstageError, match=r"skip='0\.\*'"):
             gs.init(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("loss", "target", "kept"), [(F.cross_entropy, Y, False), (F.mse_loss, X[:, :10], True)]
+)
+def test_a_zero_head_is_kept_unless_it_classifies(loss, target, kept):
+    model = mlp(3)
+    nn.init.zeros_(model[-1].weight)
+    assert ("4.weight" in gs.plan(model, X, target, loss=loss).kept) == kept

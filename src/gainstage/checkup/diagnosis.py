@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from gainstage.checkup.catalogue import CODES, module_of
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.results import Finding
-from gainstage.checkup.suspicions import Repair, Suspicion
+from gainstage.checkup.suspicions import RESTART, Repair, Suspicion
 
 _SEVERITIES = ("error", "warning", "note")
 # These can each cause the others, so the one that the signal meets first is the cause.
@@ -82,4 +82,8 @@ def _cause(evidence: Evidence, finding: Finding, found: Suspicion) -> Cause:
             and (lost or repair.despite_marks or repair.name not in evidence.trained)
         )
     ]
+    spared = any(repair.name in evidence.trained for repair in found.repairs) if not repairs else False
+    if spared or (RESTART in finding.fix and evidence.mostly_trained):
+        advice = "These weights look trained, so `fix` spares them. If they have learned nothing, start again"
+        finding = replace(finding, fix=f"{advice}: {RESTART.removesuffix(')')}, overwrite=True)")
     return Cause(finding, found.node.id if found.node else None, repairs)

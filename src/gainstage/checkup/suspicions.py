@@ -59,6 +59,11 @@ def graded(value: float, warning: float, error: float) -> Severity | None:
     return "error" if sign * value >= sign * error else "warning" if sign * value >= sign * warning else None
 
 
+def pasteable(name: str) -> str:
+    """Python for a parameter, whose name may hold numbers."""
+    return f"model.get_parameter({name!r})"
+
+
 def and_others(names: Sequence[str]) -> str:
     """A sentence for the names after the first, if there are any."""
     more = f" and {len(names) - 2} more" if len(names) > 2 else ""

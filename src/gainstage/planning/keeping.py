@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from gainstage.anatomy import Anatomy, Layer, Outlet, Use
+from gainstage.anatomy import Anatomy, Layer, Outlet, Use, criterion_of
 from gainstage.anatomy.walks import affine_run, before_affine
 from gainstage.graph import Add, Constant, Pointwise, Recurrent, is_matrix
 from gainstage.planning.values import Values
@@ -43,6 +43,10 @@ class Keeper:
         return self._reason_for_use(uses[0], values) if uses else None
 
     def _may_start_at_zero(self, layer: Layer) -> bool:
+        if self._anatomy.outlets[layer][0].role == "output":
+            # A classifier's zeros only say "chance", as a small draw does, and the draw learns sooner.
+            judged = criterion_of(self._anatomy.graph, layer)
+            return not (judged and judged[0].expects in ("class logits", "log-probabilities"))
         if any(
             o.role in ("branch end", "adapter out") or self._steers(o) for o in self._anatomy.outlets[layer]
         ):

@@ -142,7 +142,7 @@ def refuse_to_overwrite(
     ]
     patterns = _patterns(lost, fresh)
     if not fresh:
-        choice = "Nothing here needs a start, so leave init out (or pass skip='*')"
+        choice = "To keep them, leave init out or pass skip='*'"
     elif len(patterns) <= _MOST_PATTERNS or len(patterns) <= len(_patterns(fresh, lost)):
         choice = (
             f"To keep them and start the rest, pass skip={patterns[0] if len(patterns) == 1 else patterns!r}"

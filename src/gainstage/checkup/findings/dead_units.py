@@ -10,7 +10,7 @@ Start the bias at zero. In training, lower the learning rate.
 from gainstage.checkup.evidence import Evidence, Feed
 from gainstage.checkup.probes import Probe
 from gainstage.checkup.results import Severity
-from gainstage.checkup.suspicions import MEND, SYMPTOMS, Repair, Suspicion, and_others
+from gainstage.checkup.suspicions import MEND, SYMPTOMS, Repair, Suspicion, and_others, pasteable
 from gainstage.graph import Node, Pointwise
 from gainstage.tracing.torch_internals import local_part
 
@@ -40,7 +40,7 @@ def find(evidence: Evidence) -> Suspicion | None:
             *evidence.redrawn([feed.layer.weights[0].name]),
             *(Repair(name, "set") for name in feed.biases),
         ]
-    fix = f"torch.nn.init.zeros_({bias}), or {MEND}." if bias else f"Widen the layer, or {MEND}."
+    fix = f"torch.nn.init.zeros_({pasteable(bias)}), or {MEND}." if bias else f"Widen the layer, or {MEND}."
     return Suspicion(
         severity,
         feed.layer.node if feed.layer else node,

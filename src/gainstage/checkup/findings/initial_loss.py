@@ -15,7 +15,7 @@ from gainstage.checkup.drifts import is_evaluating_fresh
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.probes import Probe
 from gainstage.checkup.scales import found_std, oversize, sizing_name, wanted_std
-from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded
+from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded, pasteable
 from gainstage.graph import Loss, Softmax
 
 _EXPLAINS = frozenset(["vanishing-gradient", "exploding-gradient", "update-ratio"])
@@ -102,7 +102,7 @@ def _binary(evidence: Evidence, head: Layer, biases: list[str], loss: Loss, valu
         head.node,
         f"Only {rate:.2%} of the targets are positive, but the logits start at {mean:.2g}, for a loss "
         f"of {value:.3g}.",
-        f"torch.nn.init.constant_({biases[0] if biases else 'bias'}, {prior:.2f}), or {MEND}.",
+        f"torch.nn.init.constant_({pasteable(biases[0]) if biases else 'bias'}, {prior:.2f}), or {MEND}.",
         biases[0] if biases else sizing_name(head),
         {"loss": value, "logit": mean},
         {"logit": prior},

@@ -18,7 +18,7 @@ from gainstage.checkup.results import Severity
 from gainstage.checkup.suspicions import MEND, SYMPTOMS, Suspicion
 from gainstage.checkup.updates import held_by
 from gainstage.checkup.zeros import zero_factors
-from gainstage.graph import Add, Detach, Node, Norm, Opaque, Pointwise, Softmax
+from gainstage.graph import Add, Detach, Gather, Node, Norm, Opaque, Pointwise, Softmax
 
 _EXPLAINS = frozenset(["vanishing-gradient", "update-ratio"])
 _MOST_SEARCHES = 8
@@ -31,7 +31,7 @@ def find(evidence: Evidence) -> Suspicion | None:
     starved = [
         name for name in trainable if not evidence.has_gradient(name) and name not in evidence.awakened
     ]
-    found = _lone_axis(evidence) if trainable else None
+    found = _lone_axis(evidence, bool(starved)) if trainable else None
     if found or not starved:
         return found
     found = _stuck_zero(evidence, starved) or _unrecorded(evidence, starved) or _blocked(evidence, starved)
@@ -41,7 +41,7 @@ def find(evidence: Evidence) -> Suspicion | None:
     return found and replace(found, message=found.message + count, measured={"weights": len(starved)})
 
 
-def _lone_axis(evidence: Evidence) -> Suspicion | None:
+def _lone_axis(evidence: Evidence, starved: bool) -> Suspicion | None:
     # Attention over a single key is a property of the batch.
     attention = {found.softmax for found in evidence.anatomy.attentions}
     for node in evidence.graph:
@@ -52,7 +52,10 @@ def _lone_axis(evidence: Evidence) -> Suspicion | None:
                 count = math.prod(node.shape[axis] for axis in axes) // groups
             case _:
                 continue
-        if count == 1 and node.id in evidence.judged and node.id in evidence.spine.nodes:
+        # Off the main path it weights another signal. After a choice of one expert, that is by design.
+        chosen = isinstance(evidence.graph[node.inputs[0]].op, Gather) if node.inputs else False
+        weights = starved and isinstance(node.op, Softmax) and not chosen
+        if count == 1 and node.id in evidence.judged and (node.id in evidence.spine.nodes or weights):
             return Suspicion(
                 "error",
                 node,

@@ -11,7 +11,7 @@ import math
 
 from gainstage.anatomy import Use
 from gainstage.checkup.evidence import Evidence
-from gainstage.checkup.suspicions import MEND, SYMPTOMS, Repair, Suspicion, and_others
+from gainstage.checkup.suspicions import MEND, SYMPTOMS, Repair, Suspicion, and_others, pasteable
 
 _FAINT, _LOUD = 0.09, 20.0
 
@@ -34,7 +34,7 @@ def find(evidence: Evidence) -> Suspicion | None:
         use.node,
         f"{name} is a norm's gain. {form} effective gain has mean {mean:.3g} and rms {rms:.3g}, "
         f"where it should be 1.{and_others(names)}",
-        f"torch.nn.init.constant_({name}, {right:g}), or {MEND}.",
+        f"torch.nn.init.constant_({pasteable(name)}, {right:g}), or {MEND}.",
         name,
         {"mean": mean, "rms": rms},
         {"mean": 1.0},

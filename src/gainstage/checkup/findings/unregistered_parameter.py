@@ -20,9 +20,8 @@ from gainstage.tracing import tensors_in
 def find(evidence: Evidence) -> Suspicion | None:
     optimizers = evidence.subject.optimizers
     held = set(held_by(*optimizers))
-    return _outside_the_model(evidence, held) or (
-        _outside_the_optimizer(evidence, held) if optimizers else None
-    )
+    found = _outside_the_model(evidence, held) or _made_in_forward(evidence, held)
+    return found or (_outside_the_optimizer(evidence, held) if optimizers else None)
 
 
 def _outside_the_model(evidence: Evidence, held: set[Tensor]) -> Suspicion | None:
@@ -46,6 +45,25 @@ def _outside_the_model(evidence: Evidence, held: set[Tensor]) -> Suspicion | Non
                 fix,
                 name,
                 {"tensors": len(found)},
+                explains=frozenset(),
+            )
+    return None
+
+
+def _made_in_forward(evidence: Evidence, held: set[Tensor]) -> Suspicion | None:
+    if not evidence.measured.strays or held & set(evidence.measured.strays):
+        return None
+    graph = evidence.graph
+    for node in graph:
+        # The loss may have weights of its own.
+        is_stray = isinstance(node.op, Parameter) and not node.op.registered and len(node.shape) > 1
+        if is_stray and node.id < max(graph.outputs, default=0):
+            return Suspicion(
+                "error",
+                graph.consumers(node)[0],
+                f"`{node.call}` uses a weight of shape {list(node.shape)} that belongs to no module of the "
+                "model. A layer that is built inside forward is drawn anew at each call, and never trained.",
+                "Build the layer in __init__, as an attribute of the module.",
                 explains=frozenset(),
             )
     return None
