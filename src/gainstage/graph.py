@@ -146,7 +146,7 @@ class Norm:
     @property
     def is_idle(self) -> bool:
         """It uses stored statistics and has none yet, so it passes the signal on unchanged."""
-        return self.frozen is not None and abs(self.frozen - 1) < 1e-3
+        return self.frozen is not None and abs(self.frozen - 1) < 1e-4
 
 
 @dataclass(frozen=True, slots=True)

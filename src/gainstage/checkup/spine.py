@@ -174,7 +174,7 @@ class Spine:
 
 def is_fresh_and_frozen(node: Node) -> bool:
     """A norm that uses stored statistics which it has not yet learned, and so does nothing."""
-    return isinstance(node.op, ops.Norm) and node.op.frozen is not None and abs(node.op.frozen - 1) < 1e-4
+    return isinstance(node.op, ops.Norm) and node.op.is_idle
 
 
 def _ratio(after: float, before: float) -> float:

@@ -150,7 +150,7 @@ class Watcher:
             replace(subject, optimizers=[self._optimizer]),
             found,
             origin,
-            began=self._began or ({} if blaming else None),
+            began={} if self._began is None and blaming else self._began,
         )
 
     def _blame(self, *, forward_only: bool, together: bool = True) -> None:

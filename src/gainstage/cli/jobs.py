@@ -77,7 +77,8 @@ def prepare(request: Request, runs: bool) -> Job:
     with device if device.type == "meta" else nullcontext():
         model, inputs, target = _build(request)
     if request.dtype is not None:
-        model.to(getattr(torch, request.dtype))
+        with blamed(f"Casting the model to {request.dtype}"):
+            model.to(getattr(torch, request.dtype))
     if request.weights is not None:
         load_weights(model, request.weights)
     with blamed(f"Moving the model to {device}"):

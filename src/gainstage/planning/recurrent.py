@@ -48,7 +48,8 @@ def _matrix(weight: Weight, role: str, gates: int, received: float, activation: 
     scheme = style.scheme
     if scheme in ("auto", "matched"):
         scheme = "orthogonal" if role != "input" else "lecun" if scheme == "auto" else "xavier"
-    std = math.sqrt(theory.variance(scheme, fan_in, fan_out, gain=style.gain or 1.0, mode=style.mode))
+    gain = 1.0 if style.gain is None else style.gain
+    std = math.sqrt(theory.variance(scheme, fan_in, fan_out, gain=gain, mode=style.mode))
     std /= weight.factor * math.sqrt(received if style.scheme == "auto" else 1.0)
     fill: Fill = Draw(std, style.distribution or "normal")
     if scheme == "orthogonal":
