@@ -54,6 +54,7 @@ def peak_mib():
 
 
 def transformer(build):
+    gs.init(llama(64, 1, 128, 8), TOKENS)  # Loads the libraries, whose memory is not the model's cost.
     model = build()
     size = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
     with open("/proc/self/clear_refs", "w") as peak:
@@ -62,10 +63,12 @@ def transformer(build):
     ours = seconds(lambda: gs.init(model, TOKENS))
     extra = peak_mib() - before
     loop = seconds(lambda: [parameter.data.normal_(0, 0.02) for parameter in model.parameters()])
+    floor = seconds(lambda: (model(TOKENS), [parameter.data.fill_(0.01) for parameter in model.parameters()]))
     longer = seconds(lambda: gs.init(model, TOKENS.repeat(4, 8)), repeats=1)
     print(
         f"init, {build.__name__} of {size / 4:.0f} Mi parameters: {loop / ours:.1f}x the speed of normal_ "
-        f"({ours:.2f} s) on 16 tokens, {loop / longer:.1f}x on 512; extra memory {extra / size:.1%}"
+        f"({ours:.2f} s) on 16 tokens, {loop / longer:.1f}x on 512; extra memory {extra / size:.1%}; "
+        f"a forward pass and a constant fill alone: {loop / floor:.1f}x"
     )
 
 

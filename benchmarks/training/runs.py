@@ -42,7 +42,7 @@ def run(case, optimizer, start, rate, seed, goal, limit):
     if path.exists() and (saved := Run(**json.loads(path.read_text()))).settles(goal, limit):
         return saved
     began = time.process_time()
-    curve = list(_train(case, started(case, start, seed), optimizer, rate, seed, goal, limit))
+    curve = list(train(case, started(case, start, seed), optimizer, rate, seed, goal, limit))
     result = Run(curve, time.process_time() - began)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Renamed into place, so that an interruption leaves no half-written file.
@@ -56,7 +56,7 @@ def forget(case, start):
     shutil.rmtree(CACHE / case.name / start, ignore_errors=True)
 
 
-def _train(case, model, optimizer_name, rate, seed, goal, limit):
+def train(case, model, optimizer_name, rate, seed, goal, limit):
     parameters = list(model.parameters())
     if optimizer_name == "adam":
         optimizer = torch.optim.Adam(parameters, rate, fused=True)

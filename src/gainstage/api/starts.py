@@ -31,6 +31,7 @@ from gainstage.tracing import (
     trace_without_inputs,
     with_shapes,
 )
+from gainstage.tracing.collecting import without_collections
 
 Device: TypeAlias = torch.device | str | int | None
 
@@ -69,6 +70,7 @@ class Plan(Decisions):
         return as_text(self.__rich__())
 
 
+@without_collections()
 def plan(
     model: nn.Module,
     inputs: Any = None,

@@ -1,10 +1,8 @@
 """A whole check-up: one measured pass, further ones only if something looks wrong, then the verdict."""
 
-import gc
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from gainstage.checkup.backflow import has_tiny_batch_norm
@@ -17,6 +15,7 @@ from gainstage.checkup.results import Checkup, Finding
 from gainstage.checkup.rows import layer_rows, parameter_rows
 from gainstage.checkup.zeros import awaken, needs_probing
 from gainstage.graph import Opaque
+from gainstage.tracing.collecting import without_collections
 
 
 class Verdict(NamedTuple):
@@ -24,19 +23,7 @@ class Verdict(NamedTuple):
     causes: list[Cause]
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Each full garbage collection walks all that has been built, which at depth is a third of the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collections()
+@without_collections()
 def examine(subject: Subject) -> Verdict:
     ranks = Ranks(subject.model)
     evidence = Evidence(subject, measure(subject))
