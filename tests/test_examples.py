@@ -10,6 +10,8 @@ def test_the_deep_mlp_fails_from_two_starts_and_trains_from_ours(capsys):
     printed = capsys.readouterr().out
     rows = [re.split(r"\s{2,}", line) for line in printed.splitlines()[-3:]]
     assert printed.startswith("Not healthy")
+    shown = (EXAMPLES.parent / "README.md").read_text(encoding="utf-8")
+    assert all(line in shown for line in printed.splitlines()[2:7]), "The README's output is out of date."
     for _, found, accuracy in rows[:2]:
         assert re.fullmatch(r"vanishing-signal at fc\d+", found) and float(accuracy[:-1]) < 20
     assert rows[2][:2] == ["gs.init", "healthy"] and float(rows[2][2][:-1]) > 85
