@@ -104,6 +104,8 @@ def main():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    # Idle threads spin, which would count as processor time.
+    torch.set_num_threads(1)
     if len(sys.argv) == 1:
         main()
     else:

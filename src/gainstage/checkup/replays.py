@@ -61,11 +61,13 @@ class Recall:
         self._calls: dict[nn.Module, _Forward] = {}
         self._part_hooks = hooks.enter_context(ExitStack())
         hooks.callback(self._calls.clear)
-        note = ModuleHook(self._note)
-        hooks.enter_context(model.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
+        # A hook of its own for each module: torch 2.11 cannot compile a model whose modules share one.
+        hooks.enter_context(
+            model.register_forward_pre_hook(ModuleHook(self._note), with_kwargs=True, prepend=True)
+        )
         for part in _parts(model):
             self._part_hooks.enter_context(
-                part.register_forward_pre_hook(note, with_kwargs=True, prepend=True)
+                part.register_forward_pre_hook(ModuleHook(self._note), with_kwargs=True, prepend=True)
             )
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
