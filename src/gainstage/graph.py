@@ -39,12 +39,11 @@ class Parameter:
 class Constant:
     """A buffer, a mask, the target: any tensor that depends on no parameter and no `Input`.
 
-    The moments leave out masked entries, those below −1000, which are `masked` of the whole.
+    The moments leave out masked entries, those below −1000.
     """
 
     mean: float = 0.0
     square: float = 1.0
-    masked: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,12 @@
 
 import math
 
+from gainstage.anatomy import Layer
 from gainstage.checkup.evidence import Evidence
+from gainstage.checkup.results import Severity
+from gainstage.checkup.scales import restarted
 from gainstage.checkup.spine import Block
+from gainstage.checkup.suspicions import RESTART, Suspicion
 from gainstage.graph import Norm
 
 
@@ -29,4 +33,28 @@ def has_tiny_batch_norm(evidence: Evidence) -> bool:
         isinstance(node.op, Norm) and node.op.frozen is None and math.prod(node.shape) < 8 * node.shape[1]
         for node in evidence.graph
         if node.call == "batch_norm"
+    )
+
+
+def gradient_drift(
+    evidence: Evidence,
+    layers: list[Layer],
+    severity: Severity,
+    factor: float,
+    total: float,
+    change: str,
+    size: str,
+) -> Suspicion:
+    """A gradient that changes steadily through a chain. `change` and `size` word `factor` and `total`."""
+    return Suspicion(
+        severity,
+        layers[0].node,
+        f"The gradient {change} at each of {len(layers)} layers on its way back from "
+        f"{evidence.where(layers[-1])}, and arrives here at {size} its size.",
+        RESTART,
+        evidence.where(layers[0]),
+        {"factor": factor, "total": total},
+        {"factor": 1.0},
+        restarted(evidence, layers),
+        frozenset(["update-ratio"]),
     )

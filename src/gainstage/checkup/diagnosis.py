@@ -82,7 +82,7 @@ def _cause(evidence: Evidence, finding: Finding, found: Suspicion) -> Cause:
             and (lost or repair.despite_marks or repair.name not in evidence.trained)
         )
     ]
-    spared = any(repair.name in evidence.trained for repair in found.repairs) if not repairs else False
+    spared = not repairs and any(repair.name in evidence.trained for repair in found.repairs)
     if spared or (RESTART in finding.fix and evidence.mostly_trained):
         advice = "These weights look trained, so `fix` spares them. If they have learned nothing, start again"
         finding = replace(finding, fix=f"{advice}: {RESTART.removesuffix(')')}, overwrite=True)")

@@ -72,7 +72,7 @@ class Builder:
         """The node of any operand."""
         if not isinstance(value, Tensor):
             masked = value < _MASKED_BELOW
-            return self.add(Constant(0.0, 0.0, 1.0) if masked else Constant(value, value * value), (), ())
+            return self.add(Constant(0.0, 0.0) if masked else Constant(value, value * value), (), ())
         node = self.tracked(value)
         if node is None and value is self.written:
             # Its old values are gone, and a constant that is written to is nearly always an empty total.
@@ -152,4 +152,4 @@ def _describe(tensor: Tensor) -> Constant:
     values = values.masked_fill(masked, 0)
     mean, square, share = torch.stack([values.mean(), values.square().mean(), masked.float().mean()]).tolist()
     visible = max(1 - share, 1e-9)
-    return Constant(mean / visible, square / visible, share)
+    return Constant(mean / visible, square / visible)

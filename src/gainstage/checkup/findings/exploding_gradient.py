@@ -9,10 +9,9 @@ Start as an isometry, which `init` does, and keep recurrent matrices orthogonal.
 
 import math
 
-from gainstage.checkup.backflow import gradient_growth
+from gainstage.checkup.backflow import gradient_drift, gradient_growth
 from gainstage.checkup.evidence import Evidence
-from gainstage.checkup.scales import restarted
-from gainstage.checkup.suspicions import MEND, RESTART, Repair, Suspicion, graded
+from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded
 from gainstage.graph import Recurrent
 
 _EXPLAINS = frozenset(["update-ratio"])
@@ -34,17 +33,8 @@ def _through_depth(evidence: Evidence) -> Suspicion | None:
     if not severity or len(layers) < 8 or evidence.mostly_trained:
         return None
     factor = total ** (1 / (len(layers) - 1))
-    return Suspicion(
-        severity,
-        layers[0].node,
-        f"The gradient grows {factor:.3g}x at each of {len(layers)} layers on its way back from "
-        f"{evidence.where(layers[-1])}, and arrives here at {total:.3g} times its size.",
-        RESTART,
-        evidence.where(layers[0]),
-        {"factor": factor, "total": total},
-        {"factor": 1.0},
-        restarted(evidence, layers),
-        _EXPLAINS,
+    return gradient_drift(
+        evidence, layers, severity, factor, total, f"grows {factor:.3g}x", f"{total:.3g} times"
     )
 
 

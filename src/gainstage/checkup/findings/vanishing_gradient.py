@@ -10,14 +10,12 @@ import math
 
 import numpy as np
 
-from gainstage.checkup.backflow import gradient_growth
+from gainstage.checkup.backflow import gradient_drift, gradient_growth
 from gainstage.checkup.drifts import find_drift, is_squashed
 from gainstage.checkup.evidence import Evidence
-from gainstage.checkup.scales import restarted
-from gainstage.checkup.suspicions import RESTART, Suspicion, graded
+from gainstage.checkup.suspicions import Suspicion, graded
 from gainstage.graph import Gather, Move, Node, Recurrent
 
-_EXPLAINS = frozenset(["update-ratio"])
 _LIMITS = (1e-4, 1e-6)
 _LONG, _FAINT = 64, 1e-6
 
@@ -41,17 +39,8 @@ def _through_depth(evidence: Evidence) -> Suspicion | None:
     layers = [block.layer for block in blocks if block.layer]
     if not severity or not layers or (evidence.mostly_trained and total > _LIMITS[1] ** 2):
         return None
-    return Suspicion(
-        severity,
-        layers[0].node,
-        f"The gradient shrinks {1 / factor:.3g}x at each of {len(layers)} layers on its way back from "
-        f"{evidence.where(layers[-1])}, and arrives here at {total:.1e} of its size.",
-        RESTART,
-        evidence.where(layers[0]),
-        {"factor": factor, "total": total},
-        {"factor": 1.0},
-        restarted(evidence, layers),
-        _EXPLAINS,
+    return gradient_drift(
+        evidence, layers, severity, factor, total, f"shrinks {1 / factor:.3g}x", f"{total:.1e} of"
     )
 
 
