@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/sharded.py
 """
 
 import os
+import sys
 from hashlib import sha256
 
 import torch
@@ -37,6 +38,14 @@ def next_token_loss(logits, tokens):
     return F.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
 
+def leave():
+    dist.barrier()
+    dist.destroy_process_group()
+    # Gloo's threads outlive their group, and abort the process if they free a tensor as Python shuts down.
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
@@ -57,7 +66,7 @@ def main():
     if dist.get_rank() == 0:
         print(report)
         print("weights:", sha256(weights.detach().cpu().numpy()).hexdigest()[:16])
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

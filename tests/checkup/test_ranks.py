@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gainstage as gs
+from examples.sharded import leave
 
 
 def wrapped(kind):
@@ -50,7 +51,8 @@ def everything(kind, rank):
 
 
 def test_every_rank_gets_the_same_report(tmp_path):
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), str(tmp_path)]) for rank in range(2)]
+    program, root = [sys.executable, "-m", "tests.checkup.test_ranks"], Path(__file__).parents[2]
+    ranks = [subprocess.Popen([*program, str(rank), str(tmp_path)], cwd=root) for rank in range(2)]
     try:
         assert [process.wait(90) for process in ranks] == [0, 0]
     finally:
@@ -78,4 +80,4 @@ if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     distributed.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     (folder / f"{rank}.json").write_text(json.dumps([everything(kind, rank) for kind in ("ddp", "fsdp")]))
-    distributed.destroy_process_group()
+    leave()

@@ -58,4 +58,4 @@ if __name__ == "__main__":
         assert torch.equal(torch.nn.utils.parameters_to_vector(found), started_whole())
         wrapped(TOKENS).sum().backward()
         print("equal")
-    dist.destroy_process_group()
+    sharded.leave()
