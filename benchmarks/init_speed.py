@@ -30,11 +30,21 @@ print(time.perf_counter() - start)
 """
 
 
-def gpt2():
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config())
+def text(builder, kind, **sizes):
+    tokens = torch.randint(30000, (8, 128))
+    labels = {"labels": tokens} if builder is transformers.AutoModelForSeq2SeqLM else {}
+    return builder.from_config(transformers.AutoConfig.for_model(kind, **sizes)), {
+        "input_ids": tokens,
+        **labels,
+    }
 
 
-def llama(width=1536, layers=16, inner=4096, heads=16, vocabulary=32000):
+def vit():
+    config = transformers.ViTConfig(num_hidden_layers=16)
+    return transformers.ViTForImageClassification(config), {"pixel_values": torch.randn(8, 3, 224, 224)}
+
+
+def llama(width, layers, inner, heads, vocabulary=32000):
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
     heads = {"num_attention_heads": heads, "num_key_value_heads": 8}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, **sizes, **heads))
@@ -53,22 +63,18 @@ def peak_mib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def transformer(build):
+def transformer(name):
     gs.init(llama(64, 1, 128, 8), TOKENS)  # Loads the libraries, whose memory is not the model's cost.
-    model = build()
+    model, batch = TRANSFORMERS[name]()
     size = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
+    loop = seconds(lambda: [parameter.data.normal_(0, 0.02) for parameter in model.parameters()])
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")  # Building the model had a peak of its own.
     before = peak_mib()
-    ours = seconds(lambda: gs.init(model, TOKENS))
-    extra = peak_mib() - before
-    loop = seconds(lambda: [parameter.data.normal_(0, 0.02) for parameter in model.parameters()])
-    floor = seconds(lambda: (model(TOKENS), [parameter.data.fill_(0.01) for parameter in model.parameters()]))
-    longer = seconds(lambda: gs.init(model, TOKENS.repeat(4, 8)), repeats=1)
+    first, best = (seconds(lambda: gs.init(model, batch), repeats) for repeats in (1, 3))
     print(
-        f"init, {build.__name__} of {size / 4:.0f} Mi parameters: {loop / ours:.1f}x the speed of normal_ "
-        f"({ours:.2f} s) on 16 tokens, {loop / longer:.1f}x on 512; extra memory {extra / size:.1%}; "
-        f"a forward pass and a constant fill alone: {loop / floor:.1f}x"
+        f"init, {name} of {size * 2**20 / 4e6:.0f}M parameters: {loop / best:.1f}x the speed of normal_ "
+        f"({best:.2f} s), {loop / first:.1f}x the first time; extra memory {(peak_mib() - before) / size:.1%}"
     )
 
 
@@ -100,9 +106,20 @@ def first_calls():
         print(f"first {call} in a new process, beyond importing torch: {taken:.2f} s")
 
 
+CAUSAL = partial(text, transformers.AutoModelForCausalLM)
+SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 8}
+TRANSFORMERS = {
+    "gpt2": partial(CAUSAL, "gpt2"),
+    "bert": partial(text, transformers.AutoModelForMaskedLM, "bert"),
+    "opt": partial(CAUSAL, "opt"),
+    "vit": vit,
+    "t5": partial(text, transformers.AutoModelForSeq2SeqLM, "t5", d_model=768, d_ff=3072, num_heads=12,
+                  num_layers=12, decoder_start_token_id=0),
+    "llama": partial(CAUSAL, "llama", num_hidden_layers=24, **SIZES),
+    "mixtral": partial(CAUSAL, "mixtral", num_hidden_layers=6, **SIZES),
+}  # fmt: skip
 PARTS = {
-    "gpt2": partial(transformer, gpt2),
-    "llama": partial(transformer, llama),
+    **{name: partial(transformer, name) for name in TRANSFORMERS},
     "meta": meta_model,
     "calibration": calibration,
     "depth": depth,

@@ -196,3 +196,12 @@ def test_an_unregistered_tensor_is_not_left_on_meta(hold):
     model["head"].mask = hold(torch.ones(3, device="meta"))
     with pytest.raises(GainstageError, match=r"head\.mask"):
         apply_fills(model, **planned(model), device="cpu")
+
+
+def test_of_parameters_that_share_memory_the_last_one_counts():
+    shared, apart = (nn.Sequential(nn.Linear(700, 700), nn.Linear(700, 700)) for _ in range(2))
+    shared[1].weight.data = shared[0].weight.data
+    fills = {f"{at}.weight": Draw(0.1, profile=Profile(0, (2.0,) * 700)) for at in range(2)}
+    for model in shared, apart:
+        apply_fills(model, fills, seed=0, shapes={})
+    assert torch.equal(shared[0].weight, apart[1].weight)

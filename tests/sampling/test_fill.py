@@ -68,8 +68,8 @@ def test_nothing_is_written_outside_the_tensor(dtype):
 def test_any_block_holds_the_values_of_the_whole(axes):
     offset, sizes, _ = zip(*axes, strict=True)
     whole, block = torch.empty([sum(axis) for axis in axes]), torch.empty(sizes)
-    draws.draw(Shard.of(whole), 5, 1.0)
-    draws.draw(Shard(block, offset, whole.shape), 5, 1.0)
+    draws.draw(draws.Drawing(Shard.of(whole), 5, 1.0))
+    draws.draw(draws.Drawing(Shard(block, offset, whole.shape), 5, 1.0))
     assert torch.equal(block, whole[tuple(slice(start, start + size) for start, size, _ in axes)])
 
 

@@ -92,11 +92,11 @@ def constant_entry(
 ) -> Entry:
     """A constant, or one value for each index along `axis`, by default the longest."""
     values = np.asarray(values, dtype=np.float64)
-    mean = float(values.mean())
-    if values.min() == values.max():
+    if not values.ndim or values.min() == values.max():
         mean = float(values.flat[0]) + 0.0
         scheme = {0.0: "zeros", 1.0: "ones"}.get(mean, "constant")
         return Entry(role, scheme, 0.0, reason, shape, Constant(mean), mean)
+    mean = float(values.mean())
     profile = Profile(int(np.argmax(shape)) if axis is None else axis, tuple(values.tolist()))
     return Entry(role, "constant", float(values.std()), reason, shape, Constant(1.0, profile), mean)
 

@@ -7,11 +7,12 @@ matrices change alike. Independent draws share nothing, and a few dozen steps of
 import math
 from collections.abc import Iterator, Mapping
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from gainstage.anatomy import Anatomy, Layer
 from gainstage.graph import Convolution
+from gainstage.sampling.corners import Matrix, as_array, cosines, mean, mean_square
 
 _UNITS = 128
 FEATURES = 512
@@ -53,31 +54,38 @@ def _is_plain(layer: Layer, tensors: Mapping[str, Tensor]) -> bool:
     )
 
 
-def _by_unit(weight: Tensor, axis: int) -> Tensor:
+def _by_unit(weight: Tensor, axis: int) -> Matrix:
     rows = weight.movedim(axis, 0)[:_UNITS]
-    rows = rows.reshape(len(rows), -1)[:, :FEATURES].to("cpu", torch.float32)
-    return torch.nn.functional.normalize(rows - rows.mean(), dim=1, eps=1e-30)
+    # Cut before flattening, which copies.
+    rows = rows[:, : -(-FEATURES // math.prod(rows.shape[2:]))] if rows.ndim > 1 else rows
+    rows = rows.reshape(len(rows), -1)[:, :FEATURES]
+    # Each is copied in the order in which it lies in memory.
+    values = as_array(rows) if rows.stride(1) == 1 else as_array(rows.T).T
+    values -= mean(values)
+    return values
 
 
-def _score(outgoing: Tensor, incoming: Tensor) -> float | None:
+def _score(outgoing: Matrix, incoming: Matrix) -> float | None:
     """How alike the overlaps between units are on the two sides, as a standard normal variable."""
     if len(outgoing) != len(incoming):
         return None
-    first, second = outgoing @ outgoing.T, incoming @ incoming.T
+    first, second = cosines(outgoing), cosines(incoming)
+    wanted = np.tri(len(first), k=-1, dtype=bool)
     # A unit that repeats or mirrors an earlier one was made that way, and would count twice.
-    distinct = (torch.maximum(first.abs(), second.abs()).tril(-1) < 0.9999).all(1)
-    wanted = (distinct & distinct[:, None]).triu(1).numpy()
-    first, second = (torch.from_numpy(gram.numpy()[wanted]) for gram in (first, second))
-    if distinct.sum() < 8 or torch.allclose(first, second, atol=1e-4):
+    distinct = ~((np.maximum(np.abs(first), np.abs(second)) >= 0.9999) & wanted).any(1)
+    wanted &= distinct & distinct[:, None]
+    first, second = first[wanted], second[wanted]
+    if distinct.sum() < 8 or np.abs(first - second).max() < 1e-4:
         return None
+    first, second = first - mean(first), second - mean(second)
     # Orthogonal units overlap only by rounding.
-    if min(first.std() * outgoing.shape[1] ** 0.5, second.std() * incoming.shape[1] ** 0.5) < 0.1:
+    if min(mean_square(first) * outgoing.shape[1], mean_square(second) * incoming.shape[1]) < 0.01:
         return None
-    products = (first - first.mean()) * (second - second.mean())
+    products = first * second
+    if not (square := mean_square(products)) > 0:
+        return None
     freedom = min(outgoing.shape[1] * incoming.shape[1], len(products))
-    score = float(products.sum() / products.norm())
-    if not math.isfinite(score):
-        return None
+    score = mean(products) * math.sqrt(len(products) / square)
     # With few features the sum is a skewed chi-square, which a cube root straightens (Wilson and Hilferty).
     spread = math.sqrt(2 / freedom)
     return (math.cbrt(1 + score * spread) - 1) * 3 / spread + spread / 3

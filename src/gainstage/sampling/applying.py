@@ -18,7 +18,7 @@ from gainstage.sampling.torch_internals import (
     own_tensors,
     reshard,
 )
-from gainstage.sampling.writing import check, check_seed, write_checked
+from gainstage.sampling.writing import Target, check, check_seed, write_checked
 
 
 def apply_fills(
@@ -40,10 +40,9 @@ def apply_fills(
     targets = _targets(model, fills, shapes)
     with torch.no_grad():
         _materialise(model, {id(parameter) for parameter, _, _ in targets}, place, int(seed))
-    with torch.inference_mode():
-        for parameter, fill, name in targets:
-            write_checked(parameter, fill, seed, name)
-            note_start(parameter)
+    write_checked(targets, seed)
+    for parameter, _, _ in targets:
+        note_start(parameter)
 
 
 def _real_device(device: torch.device | str | int) -> torch.device:
@@ -58,7 +57,7 @@ def _real_device(device: torch.device | str | int) -> torch.device:
 
 def _targets(
     model: nn.Module, fills: Mapping[str, Fill], shapes: Mapping[str, tuple[int, ...]]
-) -> list[tuple[nn.Parameter, Fill, str]]:
+) -> list[Target]:
     """Each parameter to write, checked, with its fill and its bare name. Of tied names the first counts."""
     matches = match_parameters(model, fills.keys() | shapes.keys())
     if missing := [name for name in fills if name not in matches]:
@@ -66,7 +65,7 @@ def _targets(
             f"The plan names {listed(missing)}, which this model lacks. Nothing was written. "
             "Apply a plan to the model that it was made for, or make a new one with gainstage.plan."
         )
-    targets: dict[int, tuple[nn.Parameter, Fill, str]] = {}
+    targets: dict[int, Target] = {}
     for name, (bare, parameter) in matches.items():
         if name not in fills:
             continue

@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -17,25 +17,56 @@ Launch: TypeAlias = Callable[[torch.Tensor, Rows, int, float | None, float], Non
 
 # Fewer values than this do not pay for waking a thread.
 _GRAIN = 1 << 18
+# A smaller shard holds the interpreter for longer than the kernel, so threads would only take turns.
+_SMALL = 1 << 14
 # The most values held in a temporary at once.
 _STAGE_ON_CPU, _STAGE_ON_GPU = 1 << 20, 1 << 24
 
 
-def draw(shard: Shard, key: int, std: float, distribution: str = "normal") -> None:
-    """Write the stream's values at the positions of a shard that is not empty."""
-    values, (factor, mass) = shard.values, LAWS[distribution]
-    gpu = _gpu_launch(values.device) if values.is_cuda else None
-    if (gpu or values.is_cpu) and _is_plain_memory(values):
-        _launch(shard, gpu, key, mass, std * factor)
-        return
+class Drawing(NamedTuple):
+    """The stream's values, wanted at the positions of a shard that is not empty."""
+
+    shard: Shard
+    key: int
+    std: float
+    distribution: str = "normal"
+
+
+def draw(*drawings: Drawing) -> None:
+    """Write shards that share no memory. Threads are woken once for all of them."""
+    on_cpu = []
+    for drawing in drawings:
+        values = drawing.shard.values
+        gpu = _gpu_launch(values.device) if values.is_cuda else None
+        if not ((gpu or values.is_cpu) and _is_plain_memory(values)):
+            _draw_in_stages(drawing, gpu)
+        elif gpu:
+            _launch(drawing, gpu)
+        else:
+            on_cpu.append(drawing)
+    _launch_on_cpu(*on_cpu)
+
+
+def _launch_on_cpu(*drawings: Drawing) -> None:
+    count = sum(drawing.shard.values.numel() for drawing in drawings)
+    threads = torch.get_num_threads() if count >= max(2 * _GRAIN, len(drawings) * _SMALL) else 1
+    if threads > 1:
+        # Several pieces a thread even out a busy core.
+        most = max(_GRAIN, count // (16 * threads))
+        drawings = tuple(each._replace(shard=piece) for each in drawings for piece in each.shard.pieces(most))
+    run_each(_launch, drawings, threads)
+
+
+def _draw_in_stages(drawing: Drawing, gpu: Launch | None) -> None:
+    values, launch = drawing.shard.values, partial(_launch, launch=gpu) if gpu else _launch_on_cpu
     # Float64 has a wider range than the kernels' scale, so it is scaled afterwards.
     wide = values.dtype == torch.float64
-    for piece in shard.pieces(_STAGE_ON_GPU if gpu else _STAGE_ON_CPU):
+    for piece in drawing.shard.pieces(_STAGE_ON_GPU if gpu else _STAGE_ON_CPU):
         stage = torch.empty(piece.values.shape, dtype=torch.float32, device=values.device if gpu else "cpu")
-        _launch(piece._replace(values=stage), gpu, key, mass, factor if wide else std * factor)
+        launch(drawing._replace(shard=piece._replace(values=stage), std=1.0 if wide else drawing.std))
         piece.values.copy_(stage)
         if wide:
-            piece.values.mul_(std)
+            piece.values.mul_(drawing.std)
 
 
 def _is_plain_memory(values: torch.Tensor) -> bool:
@@ -48,18 +79,10 @@ def _is_plain_memory(values: torch.Tensor) -> bool:
     )
 
 
-def _launch(shard: Shard, gpu: Launch | None, key: int, mass: float | None, scale: float) -> None:
-    def fill(piece: Shard) -> None:
-        for values, rows in piece.runs():
-            (gpu or cpu_kernel.launch)(values, rows, key, mass, scale)
-
-    count = shard.values.numel()
-    if gpu or count < 2 * _GRAIN or (threads := torch.get_num_threads()) == 1:
-        fill(shard)
-        return
-    # Compile here, not in every thread at once. Several pieces a thread even out a busy core.
-    cpu_kernel.launch(shard.values, Rows(0, 0), key, mass, scale)
-    run_each(fill, list(shard.pieces(max(_GRAIN, count // (4 * threads)))), threads)
+def _launch(drawing: Drawing, launch: Launch = cpu_kernel.launch) -> None:
+    factor, mass = LAWS[drawing.distribution]
+    for values, rows in drawing.shard.runs():
+        launch(values, rows, drawing.key, mass, drawing.std * factor)
 
 
 @cache

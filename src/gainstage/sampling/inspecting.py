@@ -4,16 +4,19 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from gainstage.anatomy import Anatomy
 from gainstage.planning.values import Values
+from gainstage.sampling import corners
 from gainstage.sampling.alignment import FEATURES, aligned_weights
+from gainstage.sampling.corners import as_array
 from gainstage.sampling.previews import previewed_parameters
 from gainstage.sampling.shards import Shard
 from gainstage.sampling.torch_internals import is_distributed, is_marked_loaded, writes_since_start
-from gainstage.sampling.training_marks import Matrix, follows_a_formula, shows_training
+from gainstage.sampling.training_marks import follows_a_formula, shows_training
 
 _SIDE = 128
 _LONG_SIDE = 1024
@@ -30,7 +33,7 @@ def inspect_values(
     """
     values, readable = {}, {}
     previews = previewed_parameters(model, anatomy) if anatomy else {}
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), np.errstate(all="ignore"):
         for name, own in model.named_parameters():
             tensor: Any = previews.get(own, own).detach()
             if tensor.is_meta or tensor.layout != torch.strided or tensor.is_complex():
@@ -50,11 +53,6 @@ def inspect_values(
     return values
 
 
-def _as_array(tensor: torch.Tensor) -> Matrix:
-    # A copy, since memory that NumPy has seen can never be resized again, and FSDP resizes parameters.
-    return tensor.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format).numpy()
-
-
 def _corner(tensor: torch.Tensor) -> torch.Tensor:
     """A corner of a tensor read as a matrix, the short side first."""
     tensor = tensor.squeeze()
@@ -70,7 +68,7 @@ def _corner(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _inspect(tensor: torch.Tensor, loaded: bool) -> Values:
-    sample = _as_array(_corner(tensor))
+    sample = as_array(_corner(tensor))
     low, high = float(sample.min()), float(sample.max())
     if low == high and sample.size < tensor.numel():
         low, high = map(float, tensor.aminmax())
@@ -80,11 +78,13 @@ def _inspect(tensor: torch.Tensor, loaded: bool) -> Values:
     if low == high:
         return Values(low, 0.0, largest, constant=True, loaded=loaded)
     some = sample.ravel()[: 2 * _SIDE * _SIDE]
-    mean, std = float(some.mean()), float(some.std())
+    mean = corners.mean(some)
+    std = math.sqrt(corners.mean_square(some - mean))
     if len(sample) == 1:
         return Values(mean, std, largest, loaded=loaded)
-    rows = tensor.squeeze()[:8].flatten(1)[:, : 8 * _LONG_SIDE]
-    designed = 0.8 < largest <= 1 and follows_a_formula(_as_array(rows))
+    designed = 0.8 < largest <= 1 and follows_a_formula(
+        as_array(tensor.squeeze()[:8].flatten(1)[:, : 8 * _LONG_SIDE])
+    )
     whole = tensor.ndim == 2 and max(tensor.shape) <= _LONG_SIDE
     trained = None if designed else shows_training(sample, whole)
     return Values(mean, std, largest, trained=trained, loaded=loaded, designed=designed)

@@ -6,7 +6,7 @@ import torch
 
 from gainstage.errors import GainstageError
 from gainstage.planning.fills import Orthogonal
-from gainstage.sampling.draws import draw
+from gainstage.sampling.draws import Drawing, draw
 from gainstage.sampling.shards import Shard
 from gainstage.sampling.threads import run_each, single_threaded
 
@@ -61,7 +61,7 @@ def _block(
         dtype=torch.float64 if like.dtype == torch.float64 else torch.float32,
         device=like.device if like.is_cuda else "cpu",
     )
-    draw(Shard(normals, (first, 0, 0), (first + count, short, long)), key, 1.0)
+    draw(Drawing(Shard(normals, (first, 0, 0), (first + count, short, long)), key, 1.0))
     # Entries of a matrix with orthonormal rows have mean square 1/long, and zeros dilute it.
     tall = _haar(normals, fill.std * math.sqrt(long * width / used_columns))
     matrices = _spread(_spread(tall if rows >= columns else tall.mT, fill.rows, 1), fill.columns, 2)
@@ -75,7 +75,7 @@ def _with_spare_rows(matrices: torch.Tensor, fill: Orthogonal, key: int, first: 
     spare = [row for row, index in enumerate(fill.rows or ()) if not index]
     count, _, width = matrices.shape
     values = matrices.new_empty((count, len(spare), width))
-    draw(Shard(values, (first, 0, 0), (first + count, len(spare), width)), key ^ 1, fill.std)
+    draw(Drawing(Shard(values, (first, 0, 0), (first + count, len(spare), width)), key ^ 1, fill.std))
     matrices[:, spare] = values
     return matrices
 

@@ -13,12 +13,21 @@ Task = TypeVar("Task")
 
 
 def run_each(work: Callable[[Task], None], tasks: Sequence[Task], threads: int) -> None:
-    """Do independent tasks on at most `threads` threads."""
-    if threads == 1 or len(tasks) == 1:
-        for task in tasks:
+    """Do independent tasks on at most `threads` threads, of which this is one."""
+    pending = iter(tasks)
+
+    def take_turns() -> None:
+        for task in pending:
             work(task)
-    else:
-        list(_pool(threads, os.getpid()).map(work, tasks))
+
+    helpers = [
+        _pool(threads - 1, os.getpid()).submit(take_turns) for _ in range(min(threads, len(tasks)) - 1)
+    ]
+    try:
+        take_turns()
+    finally:
+        for helper in helpers:
+            helper.result()
 
 
 @lru_cache(maxsize=1)

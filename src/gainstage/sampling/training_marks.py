@@ -5,13 +5,11 @@ leaves it nearly so, or gives it directions that chance would not.
 """
 
 import math
-from typing import TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-Matrix: TypeAlias = NDArray[np.float32]
+from gainstage.sampling.corners import Matrix, cosines, mean, mean_square, overlaps
 
 _VALUES = 128 * 256
 _FEWEST_VALUES = 256
@@ -41,7 +39,10 @@ def _distinct_rows(matrix: Matrix) -> Matrix:
         "ij,j->i", np.abs(matrix), np.sqrt(np.arange(1.0, matrix.shape[1] + 1, dtype=np.float32))
     )
     order = np.argsort(marks, kind="stable")
-    repeats = np.flatnonzero(np.diff(marks[order]) <= 1e-5 * marks[order][1:]) + 1
+    ranked = marks[order]
+    repeats = (ranked[1:] - ranked[:-1] <= 1e-5 * ranked[1:]).nonzero()[0] + 1
+    if not len(repeats) and ranked[:1].all():
+        return matrix
     same = (np.abs(matrix[order[repeats]]) == np.abs(matrix[order[repeats - 1]])).all(axis=1)
     keep = marks > 0
     keep[order[repeats[same]]] = False
@@ -55,10 +56,9 @@ def _has_few_values(matrix: Matrix) -> bool:
 
 def _has_blurred_edge(matrix: Matrix) -> bool:
     """Flat like a uniform draw, but with values past what would be its bound."""
-    sizes = np.abs(matrix).ravel()[:16384]
-    square = np.mean(sizes**2)
-    kurtosis = np.mean((sizes**2) ** 2) / square**2
-    if len(sizes) < 1024 or min(matrix.shape) < 8 or kurtosis > 1.95:
+    sizes = np.abs(matrix[: 1 + 16384 // matrix.shape[1]]).ravel()[:16384]
+    squares = np.square(sizes / sizes.max())
+    if len(sizes) < 1024 or min(matrix.shape) < 8 or mean_square(squares) > 1.95 * mean(squares) ** 2:
         return False
     top = len(sizes) // 50
     ranked = np.partition(sizes, [len(sizes) - top, -1])
@@ -68,41 +68,48 @@ def _has_blurred_edge(matrix: Matrix) -> bool:
 
 def _has_structure(matrix: Matrix) -> bool:
     """Neighbours that are alike or nearly mirrored, or a direction far stronger than chance allows."""
-    values = torch.from_numpy(matrix)
-    values = _clamped(values, 8)
-    values = values - values.mean()
-    # Slices may have scales of their own, and a bad sampler leaves outliers. Neither is training.
-    for axis in (1, 0):
-        if values.shape[axis] >= 16:
-            values = values / values.abs().mean(axis, keepdim=True).clamp(min=1e-30)
-    values = _clamped(values, 4)
-    values = values / values.square().mean().sqrt()
+    values = _evened(matrix)
+    (rows, columns), gram = values.shape, overlaps(values if len(values) <= values.shape[1] else values.T)
+    square = float(gram.trace()) / values.size
+    beside = np.einsum("ij,ij->j", values[:, 1:], values[:, :-1]) / (rows * square)
+    below = np.einsum("ij,ij->i", values[1::2], values[:-1:2]) / (columns * square)
     # Neighbouring pixels and taps learn alike.
-    if float((values[:, 1:] * values[:, :-1]).mean()) > max(6 / math.sqrt(values[:, 1:].numel()), 0.1):
+    if mean(beside) > max(6 / math.sqrt(rows * len(beside)), 0.1):
         return True
-    for side in (values, values.T):
-        pairs = side[: len(side) // 2 * 2].unflatten(0, (-1, 2))
-        if float((pairs[:, 0] * pairs[:, 1]).mean()) < -max(7 / math.sqrt(pairs.numel() / 2), 0.2):
+    for pairs, length in ((below, columns), (beside[::2], rows)):
+        if mean(pairs) < -max(7 / math.sqrt(len(pairs) * length), 0.2):
             return True
     short, long = sorted(map(math.sqrt, values.shape))
     edge = (short + long) ** 2 + _SPIKE * (short + long) * (1 / short + 1 / long) ** (1 / 3)
-    gram = values @ values.T if len(values) <= values.shape[1] else values.T @ values
+    np.negative(gram, out=gram).flat[:: len(gram) + 1] += edge * square
     # The factorisation fails exactly if an eigenvalue passes the edge, at a tenth of the cost of finding it.
-    return bool(torch.linalg.cholesky_ex(edge * torch.eye(len(gram), device="cpu") - gram).info)
+    return bool(torch.linalg.cholesky_ex(torch.from_numpy(gram).T, upper=True).info)
 
 
-def _clamped(values: torch.Tensor, reach: float) -> torch.Tensor:
-    bound = reach * float(values.abs().mean())
-    return values.clamp(-bound, bound)
+def _evened(matrix: Matrix) -> Matrix:
+    """Slices may have scales of their own, and a bad sampler leaves outliers. Neither is training."""
+    values = _clamped(matrix, 8)
+    values -= mean(values)
+    for axis, totals in ((1, "ij->i"), (0, "ij->j")):
+        if (count := values.shape[axis]) >= 16:
+            factors = count / np.maximum(np.einsum(totals, np.abs(values)), 1e-30)
+            values *= factors[:, None] if axis else factors
+    return _clamped(values, 4)
+
+
+def _clamped(values: Matrix, reach: float) -> Matrix:
+    sizes = np.abs(values)
+    bound = reach * mean(sizes)
+    return values.clip(-bound, bound, out=sizes)
 
 
 def _is_nearly_orthogonal(matrix: Matrix) -> bool:
     rows = matrix[:48]
     # Noise on an identity is a start of its own.
-    if len(rows) < 10 or (np.abs(rows).argmax(axis=1) == np.arange(len(rows))).all():
+    if len(rows) < 10 or all(np.abs(row).argmax() == place for place, row in enumerate(rows)):
         return False
-    rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
-    overlaps = torch.from_numpy(rows) @ torch.from_numpy(rows).T
-    mean_square = float(overlaps.fill_diagonal_(0).square().sum()) / (len(rows) * (len(rows) - 1))
+    between = cosines(rows)
+    np.fill_diagonal(between, 0)
+    square = mean_square(between) * len(rows) / (len(rows) - 1)
     # Independent rows overlap by 1 on this scale, and orthogonal ones by what half precision rounds off.
-    return bool(0.01 < math.sqrt(mean_square * rows.shape[1]) < 0.45)
+    return 0.01 < math.sqrt(square * rows.shape[1]) < 0.45

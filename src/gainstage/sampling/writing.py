@@ -1,15 +1,17 @@
 """Carry out one fill on one tensor."""
 
 import math
+from collections.abc import Collection, Iterable
 from itertools import groupby
 from numbers import Integral, Real
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from gainstage import theory
 from gainstage.errors import GainstageError
 from gainstage.planning.fills import Constant, Draw, Fill, Orthogonal, Profile
-from gainstage.sampling.draws import draw
+from gainstage.sampling.draws import Drawing, draw
 from gainstage.sampling.orthogonal import check_orthogonal, write_orthogonal
 from gainstage.sampling.shards import Shard
 from gainstage.sampling.stream import stream_key
@@ -18,6 +20,14 @@ _LARGEST = {
     dtype: torch.finfo(dtype).max for dtype in (torch.half, torch.bfloat16, torch.float, torch.double)
 }
 _NORMAL_REACH = 6.3
+
+Target: TypeAlias = tuple[torch.Tensor, Fill, str]
+
+
+class _Job(NamedTuple):
+    shard: Shard
+    fill: Fill
+    key: int
 
 
 def fill_(
@@ -55,8 +65,7 @@ def write(tensor: torch.Tensor, fill: Fill, *, seed: int, name: str) -> None:
             f"{name or 'The tensor'} is on the meta device and holds no values. "
             "Give it memory first, as with torch.empty_like(tensor, device='cpu')."
         )
-    with torch.inference_mode():
-        write_checked(tensor, fill, seed, name)
+    write_checked([(tensor, fill, name)], seed)
 
 
 def fresh_seed() -> int:
@@ -115,16 +124,32 @@ def _check_fill(tensor: torch.Tensor, fill: Fill) -> None:
         raise GainstageError(f"Values up to {reach:.3g} overflow {tensor.dtype}. Ask for smaller ones.")
 
 
-def write_checked(tensor: torch.Tensor, fill: Fill, seed: int, name: str) -> None:
-    """`write`, for a caller that has run `check` and is in inference mode."""
-    shard = Shard.of(tensor)
-    if shard.values.numel():
+def write_checked(targets: Iterable[Target], seed: int) -> None:
+    """`write` for each, from a caller that has run `check`. Where they overlap, the last one counts."""
+    together: dict[int, _Job] = {}
+    with torch.inference_mode():
+        for tensor, fill, name in targets:
+            # The kernels write behind autograd's back, which must still learn that saved values are stale.
+            torch.autograd.graph.increment_version(tensor)
+            if (shard := Shard.of(tensor)).values.numel():
+                if (memory := id(shard.values.untyped_storage())) in together:
+                    _write_together(together.values())
+                    together.clear()
+                together[memory] = _Job(shard, fill, stream_key(int(seed), name))
+        _write_together(together.values())
+
+
+def _write_together(jobs: Collection[_Job]) -> None:
+    # Torch's threads spin for a while after each of its calls, so none comes between the draws.
+    draw(*(Drawing(at, key, fill.std, fill.distribution) for at, fill, key in jobs if isinstance(fill, Draw)))
+    for shard, fill, key in jobs:
         if isinstance(fill, Constant):
             _write_constant(shard, fill)
-        else:
-            _write_random(shard, fill, stream_key(int(seed), name))
-    # The kernels write behind autograd's back, which must still learn that saved values are stale.
-    torch.autograd.graph.increment_version(tensor)
+            continue
+        if isinstance(fill, Orthogonal):
+            write_orthogonal(shard, fill, key)
+        if fill.profile is not None:
+            _scale(shard, fill.profile)
 
 
 def _write_constant(shard: Shard, fill: Constant) -> None:
@@ -135,15 +160,6 @@ def _write_constant(shard: Shard, fill: Constant) -> None:
     sizes = [1] * len(shard.shape)
     sizes[fill.profile.axis] = -1
     shard.copy_from(line.to(shard.values.dtype).to(shard.values.device).view(sizes).expand(shard.shape))
-
-
-def _write_random(shard: Shard, fill: Draw | Orthogonal, key: int) -> None:
-    if isinstance(fill, Draw):
-        draw(shard, key, fill.std, fill.distribution)
-    else:
-        write_orthogonal(shard, fill, key)
-    if fill.profile is not None:
-        _scale(shard, fill.profile)
 
 
 def _scale(shard: Shard, profile: Profile) -> None:

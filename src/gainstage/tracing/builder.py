@@ -31,9 +31,12 @@ class ByTensor(Generic[T]):
 
 
 class Builder:
-    """Operator rules add their nodes through this."""
+    """Operator rules add their nodes through this.
 
-    def __init__(self, model: nn.Module) -> None:
+    `require_real` hears of each tensor whose values are read, and gets None for what hidden code has read.
+    """
+
+    def __init__(self, model: nn.Module, require_real: Callable[[Tensor | None], None]) -> None:
         self.nodes: list[Node] = []
         self.module = ""
         self.call = ""
@@ -42,6 +45,7 @@ class Builder:
         self.bound: ByTensor[Node | None] = ByTensor()
         self.random: ByTensor[bool] = ByTensor()
         self._model = model
+        self._require_real = require_real
         self._names: ByTensor[str] = ByTensor()
         self._deferred: list[tuple[Node, Callable[[], Op]]] = []
         self._constants: dict[tuple[Any, ...], tuple[Tensor, Constant | None]] = {}
@@ -84,8 +88,13 @@ class Builder:
 
     def later(self, node: Node, tensor: Tensor, measure: Callable[[], Op]) -> None:
         """Replaces a node's operator once the run is over, so that reading `tensor` stalls no device."""
-        if has_values(tensor) and tensor.numel() and tensor.layout == torch.strided:
+        if self.can_read(tensor) and tensor.layout == torch.strided:
             self._deferred.append((node, measure))
+
+    def can_read(self, tensor: Tensor) -> bool:
+        """A rule asks this before it looks at a tensor's values."""
+        self._require_real(tensor)
+        return has_values(tensor) and tensor.numel() > 0
 
     def finish(self) -> list[Node]:
         with torch.no_grad(), real_values():
@@ -117,6 +126,7 @@ class Builder:
             return self._parameter(tensor)
         if tensor.grad_fn is None:
             return None
+        self._require_real(None)
         # It has a history, yet no call that we saw made it. The latest signal is the best guess at its input.
         latest = next((node for node in reversed(self.nodes) if not node.static), None)
         hidden = Opaque("TorchScript or compiled code")

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -28,13 +29,34 @@ def operator_name(function: Callable[..., Any]) -> str:
     return _OPERATORS.get(name, name)
 
 
+@cache
+def _describe(function: Callable[..., Any]) -> tuple[str, bool]:
+    spelling = getattr(function, "__name__", "").partition(".")[0]
+    name = operator_name(function)
+    augmented = spelling.startswith("__i") and name in ("add", "sub", "mul", "div", "pow")
+    in_place = spelling.endswith("_") and not spelling.endswith("__") and name != "requires_grad"
+    return name, augmented or in_place or name in ("setitem", "set")
+
+
 @dataclass(slots=True)
 class Call:
     function: Callable[..., Any]
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    result: Any
+    writes: bool
+    operands: list[Tensor]
+    result: Any = None
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        """A call that has yet to be made. `writes` says whether it changes its first argument."""
+        name, writes = _describe(function)
+        operands = list(tensors_in((*args, *kwargs.values())))
+        return cls(function, name, args, kwargs, writes or bool(kwargs.get("inplace")), operands)
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
 
     def get(self, position: int, *keywords: str, default: Any = None) -> Any:
         """An argument, however it was passed."""
@@ -68,6 +90,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield from tensors_in(vars(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
+
+
+def carries_values(tensor: Tensor) -> bool:
+    """Unlike indices and masks."""
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def negative_axes(axes: Any, rank: int) -> tuple[int, ...]:

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from gainstage.graph import Choose, Gather, Node, Opaque, Source
 from gainstage.tracing.builder import Builder
-from gainstage.tracing.calls import Call, operator_name, tensors_in
+from gainstage.tracing.calls import Call, carries_values, tensors_in
+from gainstage.tracing.hollow import Hollow
 from gainstage.tracing.operators import rule_for
 from gainstage.tracing.preserve import Snapshot
 from gainstage.tracing.torch_internals import base_of, is_known_scalar, opened, real_values, untraced
@@ -41,24 +42,17 @@ class Observer(Protocol):
         """`module` has just returned. `node` stands for the first tensor of its output."""
 
 
-@cache
-def _describe(function: Callable[..., Any]) -> tuple[str, bool]:
-    """An operator's name, and whether it writes to its first argument."""
-    spelling = getattr(function, "__name__", "").partition(".")[0]
-    name = operator_name(function)
-    augmented = spelling.startswith("__i") and name in ("add", "sub", "mul", "div", "pow")
-    in_place = spelling.endswith("_") and not spelling.endswith("__") and name != "requires_grad"
-    return name, augmented or in_place or name in ("setitem", "set")
-
-
 class Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, snapshot: Snapshot, observer: Observer | None) -> None:
+    def __init__(
+        self, model: nn.Module, snapshot: Snapshot, observer: Observer | None, hollow: Hollow | None
+    ) -> None:
         super().__init__()
-        self.builder = Builder(model)
+        self.builder = Builder(model, hollow.require_real if hollow else lambda tensor: None)
         self.running = [""]
         self._model = model
         self._snapshot = snapshot
         self._observer = observer
+        self._hollow = hollow
         self._entry: FrameType | None = None
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -98,17 +92,18 @@ class Recorder(TorchFunctionMode):
         if func in _OPENED:
             with self:
                 return _OPENED[func](*args, **kwargs)
-        name, writes = _describe(func)
-        if writes or kwargs.get("inplace"):
+        call = Call.of(func, args, kwargs)
+        if call.writes:
             self._before_write(args[0] if args else None)
         elif kwargs.get("max_norm"):
             self._before_write(args[1])
         # A buffer whose value is known keeps it through a cast, in a model that otherwise has only shapes.
-        with real_values() if name == "to" and is_known_scalar(args[0]) else nullcontext():
-            result = func(*args, **kwargs)
-        if isinstance(result, Tensor | tuple | list) or name == "setitem":
+        with real_values() if call.name == "to" and is_known_scalar(args[0]) else nullcontext():
+            result = self._hollow.run(call) if self._hollow else call.run()
+        call.result = args[0] if call.name == "setitem" else result
+        if isinstance(call.result, Tensor | tuple | list):
             with untraced():
-                self._record(Call(func, name, args, kwargs, args[0] if name == "setitem" else result), writes)
+                self._record(call)
         return result
 
     def _before_write(self, written: Any) -> None:
@@ -118,20 +113,19 @@ class Recorder(TorchFunctionMode):
             if self.builder.tracked(tensor) is None:
                 self.builder.forget(tensor, random=bool(self.builder.random.get(tensor)))
 
-    def _record(self, call: Call, writes: bool) -> None:
+    def _record(self, call: Call) -> None:
         results = list(tensors_in(call.result))
         if not results:
             return
-        graph = self.builder
+        graph, operands, writes = self.builder, call.operands, call.writes
         graph.module, graph.call, graph.source = self.running[-1], call.name, self._source()
         graph.written = results[0] if writes else None
-        operands = list(tensors_in((call.args, list(call.kwargs.values()))))
         sources = [node for operand in operands if (node := graph.tracked(operand))]
         nodes = self._lower(call, sources, results) if sources and call.name not in _FRESH else []
         random = not nodes and (call.name in _RANDOM or any(map(graph.random.get, operands)))
         for position, tensor in enumerate(results):
             node = nodes[position] if position < len(nodes) else None
-            if node is None or not (_carries_values(tensor) or tensor.dtype == torch.bool):
+            if node is None or not (carries_values(tensor) or tensor.dtype == torch.bool):
                 if not isinstance(tensor, nn.Parameter):
                     graph.forget(tensor, random=random)
                 continue
@@ -152,7 +146,7 @@ class Recorder(TorchFunctionMode):
             lowered = None
         if lowered is not None:
             return [lowered] if isinstance(lowered, Node) else list(lowered)
-        if not _carries_values(results[0]):
+        if not carries_values(results[0]):
             return []
         return [self.builder.add(Opaque(call.name), sources, tuple(tensor.shape)) for tensor in results]
 
@@ -178,7 +172,3 @@ class Recorder(TorchFunctionMode):
 @cache
 def _is_library(file: str) -> bool:
     return any(Path(file).is_relative_to(folder) for folder in _OWN_FOLDERS)
-
-
-def _carries_values(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()

@@ -14,6 +14,7 @@ from gainstage.graph import Graph, Input, ParameterInfo
 from gainstage.tracing.batches import Batch
 from gainstage.tracing.calls import tensors_in
 from gainstage.tracing.failures import loss_failure, model_failure
+from gainstage.tracing.hollow import Hollow
 from gainstage.tracing.preserve import preserved
 from gainstage.tracing.recorder import Observer, Recorder
 from gainstage.tracing.torch_internals import eager, runnable, shapes_only
@@ -45,6 +46,7 @@ def traced_run(
     *,
     observer: Observer | None = None,
     prepare: Callable[[Batch], object] | None = None,
+    hollow: Hollow | None = None,
 ) -> Iterator[Run]:
     """Runs the model once, with gradients on, in the modes that it is in.
 
@@ -70,7 +72,7 @@ def traced_run(
         stack.callback(torch.clear_autocast_cache)
         if any(device.type == "meta" for device in devices):
             stack.enter_context(shapes_only())
-        yield _record(model, batch, loss, Recorder(model, snapshot, observer))
+        yield _record(model, batch, loss, Recorder(model, snapshot, observer, hollow))
 
 
 def _record(model: nn.Module, batch: Batch, loss: LossFunction | None, recorder: Recorder) -> Run:

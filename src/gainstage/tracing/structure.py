@@ -1,10 +1,12 @@
 """The graph alone, as cheaply and as completely as it can be had."""
 
 import copy
+import random
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -14,6 +16,7 @@ from gainstage.graph import Graph
 from gainstage.tracing.batches import Batch, as_batch
 from gainstage.tracing.failures import model_failure
 from gainstage.tracing.guesses import likely_inputs
+from gainstage.tracing.hollow import Hollow, hollow_or_real
 from gainstage.tracing.preserve import preserved_randomness
 from gainstage.tracing.recorder import Observer
 from gainstage.tracing.run import LossFunction, traced_run
@@ -48,23 +51,24 @@ def _trace(
 ) -> Graph:
     def prepare(_: Batch) -> None:
         # The same model and batch must give the same graph.
-        torch.default_generator.manual_seed(0)
+        for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+            seed(0)
         if training is not None:
             for module in model.modules():
                 module.training = training
 
+    def run(hollow: Hollow | None = None) -> Graph:
+        with traced_run(model, batch, loss, observer=observer, prepare=prepare, hollow=hollow) as done:
+            return done.graph
+
     try:
         # Autograd's history shows where hidden code ran, and without the saved tensors it costs no memory.
-        with (
-            torch.autograd.graph.saved_tensors_hooks(_discard, _refuse),
-            traced_run(model, batch, loss, observer=observer, prepare=prepare) as run,
-        ):
-            return run.graph
+        with torch.autograd.graph.saved_tensors_hooks(_discard, _refuse):
+            return run() if observer else hollow_or_real(run)
     except GainstageError as error:
         if not isinstance(error.__cause__, _Differentiated) and "saved tensor hooks" not in str(error):
             raise
-    with traced_run(model, batch, loss, observer=observer, prepare=prepare) as run:
-        return run.graph
+    return run()
 
 
 class _Differentiated(Exception):

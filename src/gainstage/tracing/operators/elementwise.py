@@ -10,10 +10,10 @@ from torch import Tensor
 from gainstage.graph import Add, Choose, Dropout, Move, Multiply, Node, Parameter, Pointwise
 from gainstage.theory.curves import GRID, RECIPROCAL, SIGMOID, Curve, leaky, linear
 from gainstage.tracing.builder import Builder
-from gainstage.tracing.calls import Call, negative_axes, tensors_in
+from gainstage.tracing.calls import Call, carries_values, negative_axes
 from gainstage.tracing.operators.hand_written_norms import as_norm
 from gainstage.tracing.operators.table import lowers
-from gainstage.tracing.torch_internals import has_values, real_values
+from gainstage.tracing.torch_internals import real_values
 
 _ARITHMETIC = frozenset(["add", "sub", "rsub", "mul", "div", "rdiv"])
 
@@ -34,11 +34,11 @@ class _Operand(NamedTuple):
 def elementwise(graph: Builder, call: Call) -> Node | list[Node] | None:
     if (fused := _fuse(graph, call)) is not None:
         return fused
-    if not call.result.is_floating_point() and not call.result.is_complex():
+    if not carries_values(call.result):
         return []
     if call.name in _ARITHMETIC:
         return _arithmetic(graph, call)
-    operands = [tensor for tensor in tensors_in((call.args, call.kwargs)) if tensor.dtype != torch.bool]
+    operands = [tensor for tensor in call.operands if tensor.dtype != torch.bool]
     nodes = [graph.node(tensor) for tensor in operands]
     if call.name == "addcmul":
         scaled = graph.add(Multiply(), nodes[1:], call.shape)
@@ -76,7 +76,7 @@ def _fuse(graph: Builder, call: Call) -> Node | None:
 def _one_value(graph: Builder, tensor: Tensor, call: Call) -> float | None:
     # Larger tensors are worth a look only in forms such as maximum(x, zeros_like(x)).
     worth_a_look = tensor.numel() == 1 or (call.name not in _ARITHMETIC and tensor.is_floating_point())
-    if not (worth_a_look and tensor.numel() and has_values(tensor)) or graph.random.get(tensor):
+    if not (worth_a_look and graph.can_read(tensor)) or graph.random.get(tensor):
         return None
     with real_values():
         low, high = tensor.double().aminmax()
@@ -124,7 +124,7 @@ def _arithmetic(graph: Builder, call: Call) -> Node:
 def prelu(graph: Builder, call: Call) -> Node:
     slopes = call.get(1, "weight")
     # Without values, as on the meta device, assume the slope that PReLU starts with.
-    slope = float(slopes.detach().float().mean()) if has_values(slopes) else 0.25
+    slope = float(slopes.detach().float().mean()) if graph.can_read(slopes) else 0.25
     activation = graph.pointwise(graph.node(call.first), leaky(slope))
     if (learned := graph.tracked(slopes)) and isinstance(learned.op, Parameter):
         activation.inputs += (learned.id,)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gainstage.graph import Expectation, Loss, Node
 from gainstage.tracing.builder import Builder
-from gainstage.tracing.calls import Call, tensors_in
+from gainstage.tracing.calls import Call
 from gainstage.tracing.operators.table import lowers
 
 _EXPECTS: dict[str, Expectation] = {
@@ -32,7 +32,7 @@ _OTHERS = """
 @lowers(" ".join([*_EXPECTS, _OTHERS]))
 def criterion(graph: Builder, call: Call) -> Node:
     if call.name not in _EXPECTS:
-        operands = [graph.node(tensor) for tensor in tensors_in((call.args, call.kwargs))]
+        operands = [graph.node(tensor) for tensor in call.operands]
         return graph.add(Loss("other"), operands, call.shape)
     prediction, target = call.first, call.get(1, "target")
     by_class = call.name in ("cross_entropy", "nll_loss") and prediction.ndim > 1

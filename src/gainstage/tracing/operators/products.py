@@ -126,7 +126,7 @@ def einsum(graph: Builder, call: Call) -> Node | None:
 
 @lowers("tensordot inner outer")
 def tensordot(graph: Builder, call: Call) -> Node:
-    first, second = (graph.node(tensor) for tensor in list(tensors_in((call.args, call.kwargs)))[:2])
+    first, second = (graph.node(tensor) for tensor in call.operands[:2])
     axes: Any = {"inner": ([-1], [-1]), "outer": 0}.get(call.name, call.get(2, "dims", default=2))
     if isinstance(axes, int):
         axes = range(-axes, 0), range(axes)

@@ -1,0 +1,130 @@
+"""Runs a model for its graph alone, without computing its large results.
+
+A plan rests on shapes and data flow, so zeros can stand in for a large result and for all
+that follows from it. The run is abandoned before anything reads a value that came from those zeros.
+"""
+
+import math
+import mmap
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from gainstage.errors import GainstageError
+from gainstage.graph import Graph
+from gainstage.tracing.calls import Call, carries_values, tensors_in
+from gainstage.tracing.operators import rule_for
+from gainstage.tracing.operators.forms import keeps_order, read_operands, without_rows
+from gainstage.tracing.torch_internals import has_values, untraced
+
+# In values of all operands. Smaller calls take less time to compute than to avoid.
+_FIRST_LARGE, _LARGE = 1 << 18, 1 << 15
+
+
+def hollow_or_real(run: Callable[["Hollow | None"], Graph]) -> Graph:
+    """The graph from a hollow run or, if that was abandoned or failed, from a real one."""
+    # A rank that ran the model a second time would wait for the others in vain.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return run(None)
+    hollow = Hollow()
+    try:
+        graph = run(hollow)
+        if not hollow.abandoned:
+            return graph
+    except (GainstageError, _Abandoned):
+        if not hollow.used:
+            raise
+    return run(None)
+
+
+class Hollow:
+    """Makes the calls of one run. Once `abandoned`, the run counts for nothing, even if it finishes."""
+
+    def __init__(self) -> None:
+        self.used = False
+        self.abandoned = False
+        self._unreal: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def run(self, call: Call) -> Any:
+        with untraced():
+            large = sum(tensor.numel() for tensor in call.operands) >= (_LARGE if self.used else _FIRST_LARGE)
+            operands = read_operands(call) if self.used or large else []
+            unreal = self.used and any(map(self._is_unreal, operands))
+            plain = all(map(_is_plain, operands))
+            if unreal and not (plain and rule_for(call.name)):
+                self.require_real()
+            result = self._stand_in(call, unreal) if large and operands and plain else None
+        if result is None:
+            result = call.run()
+            if not unreal:
+                return result
+        self.used = True
+        with untraced():
+            self._mark(call.args[0] if call.name == "setitem" else result)
+        return result
+
+    def require_real(self, tensor: Tensor | None = None) -> None:
+        """Abandons the run if the tensor's values, or without one anything's, may have come from zeros."""
+        if self.used and (tensor is None or self._is_unreal(tensor)):
+            self.abandoned = True
+            raise _Abandoned
+
+    def _is_unreal(self, tensor: Tensor) -> bool:
+        # There is no telling what another kind of tensor wraps.
+        return not _is_plain(tensor) or tensor.untyped_storage() in self._unreal
+
+    def _mark(self, result: Any) -> None:
+        tensors = list(tensors_in(result))
+        # Indices and masks steer the model, and so does anything that is not a tensor.
+        if not tensors or not all(_is_plain(tensor) and carries_values(tensor) for tensor in tensors):
+            self.require_real()
+        self._unreal.update(tensor.untyped_storage() for tensor in tensors)
+
+    def _stand_in(self, call: Call, unreal: bool) -> Tensor | None:
+        if call.writes and not unreal:
+            return None
+        empty_call, rows = without_rows(call)
+        if not rows or len(counts := {len(tensor) for tensor in rows} - {1} or {1}) > 1:
+            return None
+        try:
+            empty = empty_call.run()
+        except (RuntimeError, ValueError, IndexError):
+            return None
+        # What no trainable parameter touches outlasts `init`, so a model may well keep it.
+        if not (isinstance(empty, Tensor) and carries_values(empty) and (unreal or empty.requires_grad)):
+            return None
+        if call.writes:
+            return rows[0] if rows[0] is call.first else None
+        if not empty.ndim and call.name == "cross_entropy":
+            return empty
+        if empty.shape[:1] != (0,) or 0 in empty.shape[1:]:
+            return None
+        shape = (*counts, *empty.shape[1:])
+        like = rows[0] if rows[0].shape == shape and keeps_order(call) else None
+        zeros: Tensor = _Zeros.apply(empty, shape, like)  # type: ignore[no-untyped-call]
+        return zeros
+
+
+class _Abandoned(Exception):
+    """The model needs a value that was never computed."""
+
+
+class _Zeros(torch.autograd.Function):
+    """Zeros with the type and history of `empty`, in the memory order of `like`, if there is one."""
+
+    @staticmethod
+    def forward(context: Any, empty: Tensor, shape: tuple[int, ...], like: Tensor | None) -> Tensor:
+        order = torch.empty(shape, device="meta") if like is None else torch.empty_like(like, device="meta")
+        # The system hands out such pages only when they are touched, and most never are.
+        pages = mmap.mmap(-1, math.prod(shape) * empty.element_size(), access=mmap.ACCESS_COPY)
+        memory = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+        return empty.new_empty(0).set_(memory, 0, shape, order.stride())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    # An accelerator is fast as it is, and a failed assertion there would outlast the run.
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and dense and has_values(tensor)
