@@ -290,7 +290,7 @@ class Graph:
 
     def signals(self, node: Node) -> list[Node]:
         """The inputs that carry signal."""
-        return [source for source in self.inputs(node) if not source.static]
+        return [source for at in node.inputs if not (source := self.nodes[at]).static]
 
     def parameters_behind(self, node: Node) -> list[str]:
         """The parameters of which a static node is made."""

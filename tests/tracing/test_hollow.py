@@ -69,6 +69,21 @@ def test_convolutions_are_left_out_under_autocast_and_in_place():
         assert multiplications(model, images) == 0
 
 
+def test_experts_are_chosen_at_random_and_all_are_reached():
+    def forward(model, x):
+        weights, chosen = model.router(x := model.first(x)).softmax(-1).max(-1)
+        mixed = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            rows = (chosen == expert).nonzero()[:, 0]
+            mixed = mixed.index_add(0, rows, model.experts[expert](x[rows]) * weights[rows, None])
+        return mixed
+
+    experts = nn.ModuleList(nn.Linear(WIDE, WIDE) for _ in range(4))
+    model = Net(forward, first=nn.Linear(WIDE, WIDE), router=nn.Linear(WIDE, 4), experts=experts)
+    assert trace(model, as_batch(model, X)).reached == dict(model.named_parameters()).keys()
+    assert multiplications(model, X) == 0
+
+
 def through_a_view(x):
     memory = torch.zeros(2, *x.shape)
     earlier = memory[0]
@@ -90,7 +105,7 @@ READS = {
     "truth": lambda x: x.abs().sum(),
     "list": lambda x: any(x[0].tolist()),
     "numpy": lambda x: x.detach().numpy().any(),
-    "indices": lambda x: x.argmax(1).any(),
+    "indices": lambda x: x.argsort(1)[:, 0].any(),
     "cast": lambda x: (100 * x).long().any(),
     "text": lambda x: f"{x[0, 0]:.4f}" != "0.0000",
     "no rule": lambda x: torch.fft.rfft(x).abs().sum(),

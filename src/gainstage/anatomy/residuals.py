@@ -105,7 +105,7 @@ def _fork(
             if source.id not in seen:
                 heapq.heappush(waiting, -source.id)
             known = seen.get(source.id, (math.inf, math.inf))
-            seen[source.id] = [min(old, new + cost) for old, new in zip(known, counts, strict=True)]
+            seen[source.id] = [min(known[0], counts[0] + cost), min(known[1], counts[1] + cost)]
     return None
 
 

@@ -34,11 +34,7 @@ def output_aim(anatomy: Anatomy, layer: Layer) -> Aim:
     judged = steps[-1].shape if steps else layer.node.shape
     # The loss may judge only some units, as it does a mean that is packed with a variance.
     whole = layer.width in (1, *judged[-1:]) or math.prod(judged) == math.prod(layer.node.shape)
-    if (
-        not whole
-        or mean.size not in (1, layer.width)
-        or not np.isfinite([*loss.target_mean, *loss.target_std]).all()
-    ):
+    if not whole or mean.size not in (1, layer.width) or not math.isfinite(mean.sum() + sum(loss.target_std)):
         mean = np.array([])
 
     if loss.expects == "values" and mean.size and not curves:

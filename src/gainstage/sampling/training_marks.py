@@ -35,14 +35,15 @@ def shows_training(matrix: Matrix, whole: bool) -> bool | None:
 
 def _distinct_rows(matrix: Matrix) -> Matrix:
     """Without rows of zeros, and without exact repeats or mirror images."""
+    firsts = np.sort(np.abs(matrix[:, :1]), axis=None)
+    if len(firsts) and firsts[0] and (firsts[1:] > firsts[:-1]).all():
+        return matrix
     marks = np.einsum(
         "ij,j->i", np.abs(matrix), np.sqrt(np.arange(1.0, matrix.shape[1] + 1, dtype=np.float32))
     )
     order = np.argsort(marks, kind="stable")
     ranked = marks[order]
     repeats = (ranked[1:] - ranked[:-1] <= 1e-5 * ranked[1:]).nonzero()[0] + 1
-    if not len(repeats) and ranked[:1].all():
-        return matrix
     same = (np.abs(matrix[order[repeats]]) == np.abs(matrix[order[repeats - 1]])).all(axis=1)
     keep = marks > 0
     keep[order[repeats[same]]] = False

@@ -2,6 +2,7 @@
 
 A plan rests on shapes and data flow, so zeros can stand in for a large result and for all
 that follows from it. The run is abandoned before anything reads a value that came from those zeros.
+Only a choice of the highest scores, as among experts, is made at random instead.
 """
 
 import math
@@ -17,7 +18,7 @@ from gainstage.errors import GainstageError
 from gainstage.graph import Graph
 from gainstage.tracing.calls import Call, carries_values, tensors_in
 from gainstage.tracing.operators import rule_for
-from gainstage.tracing.operators.forms import keeps_order, read_operands, without_rows
+from gainstage.tracing.operators.forms import is_choice, keeps_order, read_operands, without_rows
 from gainstage.tracing.torch_internals import has_values, untraced
 
 # In values of all operands. Smaller calls take less time to compute than to avoid.
@@ -50,12 +51,16 @@ class Hollow:
 
     def run(self, call: Call) -> Any:
         with untraced():
-            large = sum(tensor.numel() for tensor in call.operands) >= (_LARGE if self.used else _FIRST_LARGE)
+            large = sum(map(Tensor.numel, call.operands)) >= (_LARGE if self.used else _FIRST_LARGE)
             operands = read_operands(call) if self.used or large else []
-            unreal = self.used and any(map(self._is_unreal, operands))
             plain = all(map(_is_plain, operands))
-            if unreal and not (plain and rule_for(call.name)):
+            unreal = self.used and any(
+                tensor.untyped_storage() in self._unreal for tensor in operands if plain
+            )
+            if not plain or (unreal and not (rule_for(call.name) or is_choice(call))):
                 self.require_real()
+            if unreal and is_choice(call):
+                return self._at_random(call)
             result = self._stand_in(call, unreal) if large and operands and plain else None
         if result is None:
             result = call.run()
@@ -68,13 +73,19 @@ class Hollow:
 
     def require_real(self, tensor: Tensor | None = None) -> None:
         """Abandons the run if the tensor's values, or without one anything's, may have come from zeros."""
-        if self.used and (tensor is None or self._is_unreal(tensor)):
+        # There is no telling what a tensor of another kind wraps.
+        if self.used and (
+            tensor is None or not _is_plain(tensor) or tensor.untyped_storage() in self._unreal
+        ):
             self.abandoned = True
             raise _Abandoned
 
-    def _is_unreal(self, tensor: Tensor) -> bool:
-        # There is no telling what another kind of tensor wraps.
-        return not _is_plain(tensor) or tensor.untyped_storage() in self._unreal
+    def _at_random(self, call: Call) -> Any:
+        """A router that is about to get new weights chooses as well by chance as by its old ones."""
+        scores = call.args[0]
+        result = call.function(scores + torch.rand_like(scores), *call.args[1:], **call.kwargs)
+        self._unreal.update(part.untyped_storage() for part in tensors_in(result) if carries_values(part))
+        return result
 
     def _mark(self, result: Any) -> None:
         tensors = list(tensors_in(result))
@@ -103,25 +114,23 @@ class Hollow:
         if empty.shape[:1] != (0,) or 0 in empty.shape[1:]:
             return None
         shape = (*counts, *empty.shape[1:])
-        like = rows[0] if rows[0].shape == shape and keeps_order(call) else None
-        zeros: Tensor = _Zeros.apply(empty, shape, like)  # type: ignore[no-untyped-call]
-        return zeros
+        return _zeros(empty, shape, rows[0] if rows[0].shape == shape and keeps_order(call) else None)
 
 
 class _Abandoned(Exception):
     """The model needs a value that was never computed."""
 
 
-class _Zeros(torch.autograd.Function):
+def _zeros(empty: Tensor, shape: tuple[int, ...], like: Tensor | None) -> Tensor:
     """Zeros with the type and history of `empty`, in the memory order of `like`, if there is one."""
-
-    @staticmethod
-    def forward(context: Any, empty: Tensor, shape: tuple[int, ...], like: Tensor | None) -> Tensor:
-        order = torch.empty(shape, device="meta") if like is None else torch.empty_like(like, device="meta")
-        # The system hands out such pages only when they are touched, and most never are.
-        pages = mmap.mmap(-1, math.prod(shape) * empty.element_size(), access=mmap.ACCESS_COPY)
-        memory = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-        return empty.new_empty(0).set_(memory, 0, shape, order.stride())
+    # The system hands out such pages only when they are touched, and most never are.
+    pages = mmap.mmap(-1, math.prod(shape) * empty.element_size(), access=mmap.ACCESS_COPY)
+    values, zeros = torch.frombuffer(pages, dtype=empty.dtype), empty.clone()
+    if like is None or like.is_contiguous():
+        zeros.data = values.view(shape)
+    else:
+        zeros.data = values.as_strided(shape, torch.empty_like(like, device="meta").stride())
+    return zeros
 
 
 def _is_plain(tensor: Tensor) -> bool:

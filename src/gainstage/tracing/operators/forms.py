@@ -15,13 +15,20 @@ _BY_FIRST = (
     *(products.linear, products.convolution, moves.dropout, reductions.pool),
     *(norms.layer_norm, norms.group_norm, norms.batch_norm, norms.softmax),
 )
-_OTHERS_BY_FIRST = frozenset(["mean", "sum", "contiguous", "clone"])
+_OTHERS_BY_FIRST = frozenset(["mean", "sum", "contiguous", "clone", "grouped_mm"])
 _BROADCASTING = (*_PRODUCTS, products.attention, elementwise.elementwise)
 _LIKE_THE_SECOND = frozenset(["to", "type_as", "view_as", "reshape_as", "expand_as"])
 _QUERIES = frozenset([
     "size", "dim", "ndimension", "numel", "nelement", "len", "stride", "storage_offset", "element_size",
     "is_contiguous", "is_floating_point", "is_complex", "get_device", "register_hook", "retain_grad",
 ])  # fmt: skip
+
+
+def is_choice(call: Call) -> bool:
+    """It finds the places of the highest values along an axis."""
+    position = {"topk": 2, "argmax": 1, "max": 1}.get(call.name)
+    along = call.get(position, "dim", default=-1 if call.name == "topk" else None) if position else None
+    return isinstance(along, int) and len(call.operands) == 1 and bool(call.args)
 
 
 def keeps_order(call: Call) -> bool:
@@ -33,7 +40,8 @@ def read_operands(call: Call) -> list[Tensor]:
     """The operands whose values matter, and not just their shape, type or device."""
     if call.name in _LIKE_THE_SECOND:
         return call.operands[:1]
-    is_attribute = getattr(call.function, "__name__", "") == "__get__" and not rule_for(call.name)
+    # An attribute that is a tensor, such as `.T`, is a view.
+    is_attribute = getattr(call.function, "__name__", "") == "__get__"
     asks_form = is_attribute or call.name in _QUERIES or call.name.startswith("new_") or "_like" in call.name
     return call.operands[1:] if asks_form else call.operands
 

@@ -1,7 +1,9 @@
 """Recognises a norm written by hand: a product whose size does not depend on the size of its input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -86,12 +88,12 @@ class _Trial:
 
 
 def _statistic(reduce: Reduce, values: Array) -> float:
-    statistics = {
-        "mean": values.mean(),
-        "sum": values.mean() * reduce.count,
-        "variance": values.var(),
-        "std": values.std(),
-        "length": np.sqrt(np.mean(values**2) * reduce.count),
-        "max": values.max(),
+    statistics: dict[str, Callable[[], Any]] = {
+        "mean": values.mean,
+        "sum": lambda: values.mean() * reduce.count,
+        "variance": values.var,
+        "std": values.std,
+        "length": lambda: np.sqrt(np.mean(values**2) * reduce.count),
+        "max": values.max,
     }
-    return float(statistics[reduce.statistic])
+    return float(statistics[reduce.statistic]())
