@@ -46,13 +46,13 @@ def checked(model, inputs, target, loss):
 
 
 def fastest(*calls, repeats=4):
-    """Processor time, in turns, so that a busy machine slows each alike."""
+    """In turns, so that a busy machine slows each alike."""
     times = [[] for _ in calls]
     for _ in range(repeats):
         for call, taken in zip(calls, times, strict=True):
-            start = time.process_time()
+            start = time.perf_counter()
             call()
-            taken.append(time.process_time() - start)
+            taken.append(time.perf_counter() - start)
     return [min(taken) for taken in times]
 
 
@@ -104,8 +104,6 @@ def main():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    # Idle threads spin, which would count as processor time.
-    torch.set_num_threads(1)
     if len(sys.argv) == 1:
         main()
     else:

@@ -87,7 +87,7 @@ class Probes:
         self._latest = max(self._latest, node.id)
         if node.static or not _is_measurable(tensor):
             return
-        operands = list(tensors_in((call.args, call.kwargs)))
+        operands = call.operands
         self._unit_axes[tensor] = self._unit_axis(call, node, tensor, operands)
         self._finish_chains(node, operands)
         if isinstance(node.op, ops.Pointwise):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from gainstage.errors import GainstageError
@@ -64,7 +65,8 @@ def _block(
     draw(Drawing(Shard(normals, (first, 0, 0), (first + count, short, long)), key, 1.0))
     # Entries of a matrix with orthonormal rows have mean square 1/long, and zeros dilute it.
     tall = _haar(normals, fill.std * math.sqrt(long * width / used_columns))
-    matrices = _spread(_spread(tall if rows >= columns else tall.mT, fill.rows, 1), fill.columns, 2)
+    # Columns are picked value by value, so that comes first, while there are fewer rows.
+    matrices = _spread(_spread(tall if rows >= columns else tall.mT, fill.columns, 2), fill.rows, 1)
     if fill.rows and 0 in fill.rows:
         matrices = _with_spare_rows(matrices, fill, key, first)
     return matrices.reshape([shape[axis] for axis in order]).movedim(list(range(len(order))), order)
@@ -88,11 +90,11 @@ def _extent(spread: tuple[int, ...] | None, size: int) -> tuple[int, int]:
 def _spread(matrices: torch.Tensor, spread: tuple[int, ...] | None, axis: int) -> torch.Tensor:
     if spread is None:
         return matrices
-    padding = list(matrices.shape)
-    padding[axis] = 1
-    # A signed index counted from 1 is then a plain one, since a negative index counts from the end.
-    choices = torch.cat([matrices.new_zeros(padding), matrices, matrices.flip(axis).neg_()], axis)
-    return choices.index_select(axis, torch.tensor(spread, device=matrices.device) % choices.shape[axis])
+    signed = torch.from_numpy(np.array(spread)).to(matrices.device)
+    places, matrices = (signed.abs() - 1).clamp_(min=0), matrices.contiguous()
+    if axis == 1:
+        return matrices.index_select(1, places).mul_(signed.sign().to(matrices.dtype)[:, None])
+    return matrices.gather(2, places.expand(*matrices.shape[:2], -1)).mul_(signed.sign().to(matrices.dtype))
 
 
 def _haar(normals: torch.Tensor, scale: float) -> torch.Tensor:
