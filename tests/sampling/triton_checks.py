@@ -21,9 +21,9 @@ def compare():
 
 def compile_for_a_gpu():
     for element, law in zip(("fp32", "bf16", "fp16"), LAWS.values(), strict=True):
-        kinds = f"*{element}", "i64", "i32", "i32", "i32", "u64", "fp32", "constexpr"
+        kinds = f"*{element}", "i64", "i32", "i32", "i32", "u64", "fp32", "constexpr", "constexpr"
         signature = dict(zip(cuda_kernel.draw.arg_names, kinds, strict=True))
-        source = triton.compiler.ASTSource(cuda_kernel.draw, signature, {"mass": law.mass})
+        source = triton.compiler.ASTSource(cuda_kernel.draw, signature, {"mass": law.mass, "nvidia": True})
         assert "st.global" in triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
 
 
