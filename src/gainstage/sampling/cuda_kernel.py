@@ -46,7 +46,7 @@ def draw(
     high = tl.minimum(length - column, _TILES * _TILE).to(tl.int32)
     for word in tl.static_range(4):
         place = index // _LANES * _TILE + word * _LANES + index % _LANES
-        drawn = _values(words[word], scale, mass, nvidia)
+        drawn = _unit_values(words[word], mass, nvidia) * scale
         tl.store(values + (row * length + column) + place, drawn, mask=(place >= low) & (place < high))
 
 
@@ -65,19 +65,18 @@ def _philox(counter, key):
 
 
 @triton.jit
-def _values(words, scale, mass: tl.constexpr, nvidia: tl.constexpr):
+def _unit_values(words, mass: tl.constexpr, nvidia: tl.constexpr):
     signed = (words | 1).to(tl.int32, bitcast=True).to(tl.float32)
-    if mass is None:
-        return signed * 2.0**-31 * scale
-    else:
-        x = signed * (mass * 2.0**-31)
+    x = signed * 2.0**-31
+    if mass is not None:
         if mass < 1:
+            x = signed * (mass * 2.0**-31)
             inside = tl.fma(-x, x, 1.0)
         else:
             tail = tl.abs(((words | 1) ^ 0x80000000).to(tl.int32, bitcast=True).to(tl.float32))
             inside = tail * (2.0**-30 - tail * 2.0**-62)
         if nvidia:
-            # One instruction in place of 28. Its error of 2⁻²² is below the polynomial's own.
+            # One instruction in place of dozens. Its error of 2⁻²² is below the polynomial's own.
             log = tl.inline_asm_elementwise(
                 "lg2.approx.ftz.f32 $0, $1;", "=f,f", [inside], tl.float32, True, 1
             )
@@ -87,4 +86,5 @@ def _values(words, scale, mass: tl.constexpr, nvidia: tl.constexpr):
         total = depth * _QUANTILE[0] + _QUANTILE[1]
         for term in tl.static_range(2, _TERMS):
             total = total * depth + _QUANTILE[term]
-        return x * total * scale
+        x *= total
+    return x

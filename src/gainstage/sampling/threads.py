@@ -14,6 +14,10 @@ Task = TypeVar("Task")
 
 def run_each(work: Callable[[Task], None], tasks: Sequence[Task], threads: int) -> None:
     """Do independent tasks on at most `threads` threads, of which this is one."""
+    if threads == 1 or len(tasks) == 1:
+        for task in tasks:
+            work(task)
+        return
     pending = iter(tasks)
 
     def take_turns() -> None:
