@@ -92,6 +92,18 @@ def test_the_first_nan_is_traced_between_samples(scaled, spoil):
     json.dumps(history.to_dict(), allow_nan=False)
 
 
+def test_a_nan_from_the_loss_is_not_blamed_on_a_layer():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with gs.watch(model, optimizer, every=1000) as history:
+        for step in range(3):
+            (model(torch.randn(32, 64)).square() + (-100 if step == 2 else 1)).sqrt().mean().backward()
+            optimizer.step()
+    ((step, found),) = history.findings
+    assert (step, found.code, found.where) == (2, "non-finite", "")
+    assert "the loss's gradient" in found.message
+
+
 def test_a_loop_that_stops_at_a_nan_loss_still_learns_why():
     model = network()
     with gs.watch(model, torch.optim.SGD(model.parameters(), 0.01)) as history:

@@ -77,7 +77,7 @@ class _Follower:
         """Modules make nothing that their operations have not."""
 
     def operation(self, call: Call, node: Node, tensor: Tensor) -> None:
-        operands = [operand for operand in tensors_in((call.args, call.kwargs)) if _holds_floats(operand)]
+        operands = [operand for operand in call.operands if _holds_floats(operand)]
         if not _holds_floats(tensor):
             return
         self.taints[tensor] = None if _is_finite(tensor) else self._taint(node, tensor, operands)

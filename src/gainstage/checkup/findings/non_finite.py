@@ -26,6 +26,15 @@ def find(evidence: Evidence) -> Suspicion | None:
     spoilt = [name for name, stats in evidence.measured.gradients.items() if not stats.finite]
     if spoilt:
         name = max(spoilt, key=lambda name: node.id if (node := evidence.first_use(name)) else -1)
+        layers = (layer for each in spoilt for layer in evidence.anatomy.applied.get(each, ()))
+        if (
+            evidence.began is not None
+            and evidence.graph.loss is None
+            and any(map(evidence.is_output, layers))
+        ):
+            message = "The model's output and its own derivatives are finite, but the loss's gradient is not."
+            fix = "Look at the loss and its target. gainstage.check(..., loss=...) names the operation."
+            return Suspicion("error", None, message, fix)
         message = f"The gradient of {name} is not finite, and no layer after it has such a gradient."
         fix = "Look at the loss, its targets, and what lies between it and this layer."
         return Suspicion("error", evidence.first_use(name), message, fix)
