@@ -176,7 +176,12 @@ class Dropout:
 
 @dataclass(frozen=True, slots=True)
 class Detach:
-    """Passes values on, and no gradient back."""
+    """Passes values on, and no gradient back.
+
+    A `discrete` one has no consumers: the values left the graph, as indices or as Python's numbers.
+    """
+
+    discrete: bool = False
 
 
 class Cell(NamedTuple):

@@ -84,8 +84,8 @@ LAYOUTS = {
     ),
     "weights stored [in, out]": lambda: Net(
         in_out,
-        weights=nn.ParameterList(torch.empty(32 if i else 256, 32) for i in range(5)),
-        last=torch.empty(32, 5),
+        weights=nn.ParameterList(torch.ones(32 if i else 256, 32) for i in range(5)),
+        last=torch.ones(32, 5),
     ),
 }
 

@@ -1,6 +1,7 @@
 """Nothing is lost by default."""
 
 import ast
+import pickle
 import re
 
 import pytest
@@ -230,3 +231,90 @@ def test_a_zero_head_is_kept_unless_it_classifies(loss, target, kept):
     model = mlp(3)
     nn.init.zeros_(model[-1].weight)
     assert ("4.weight" in gs.plan(model, X, target, loss=loss).kept) == kept
+
+
+def reloaded(model):
+    """As in a new process, where nothing counts the optimizer's steps."""
+    return pickle.loads(pickle.dumps(model))
+
+
+def test_a_trained_head_with_one_output_is_not_taken_for_a_new_one():
+    torch.manual_seed(0)
+    model = mlp(3, classes=1)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    for _ in range(200):
+        optimizer.zero_grad()
+        F.mse_loss(model(X)[:, 0], Y.float()).backward()
+        optimizer.step()
+    with pytest.raises(gs.GainstageError, match=r"6 of the 6 .* skip='\*'"):
+        gs.init(reloaded(model), X)
+
+
+def test_steps_count_in_a_model_without_vectors_and_a_start_by_rows_does_not():
+    model = nn.Sequential(nn.Linear(64, 32, bias=False), nn.ReLU(), nn.Linear(32, 10, bias=False))
+    with torch.no_grad():
+        for row in model[0].weight:
+            row.normal_()
+    gs.init(model, X)
+    with pytest.raises(gs.GainstageError, match="look trained"):
+        gs.init(train(model, 25, lambda parameters: torch.optim.SGD(parameters, 1e-4)), X)
+
+
+def test_a_trained_graph_network_is_refused():
+    torch.manual_seed(0)
+    near = torch.zeros(512, 512).scatter_(1, torch.cdist(X, X).topk(10, largest=False).indices, 0.1)
+    layers = nn.ModuleList(nn.Linear(64, size, bias=False) for size in (64, 64, 10))
+    for layer in layers:
+        nn.init.xavier_normal_(layer.weight)
+    model = Net(spread_over_neighbours, layers=layers)
+    model.register_buffer("near", near)
+    with pytest.raises(gs.GainstageError, match="look trained"):
+        gs.init(reloaded(train(model, 100)), X)
+
+
+def spread_over_neighbours(model, x):
+    for layer in model.layers:
+        x = (logits := model.near @ layer(x)).relu()
+    return logits
+
+
+def test_gate_by_gate_orthogonal_blocks_and_a_rounded_transpose_are_fresh():
+    model = nn.Sequential(nn.Linear(72, 256), nn.ReLU(), nn.Linear(256, 72))
+    for block in model[0].weight.data.chunk(4):
+        nn.init.orthogonal_(block)
+    gs.init(model, torch.randn(8, 72))
+    model[2].weight.data = (0.3 * model[0].weight.data.T).bfloat16().float().contiguous()
+    gs.init(model, torch.randn(8, 72))
+
+
+def with_bias(layer, part, value):
+    layer.bias.data[part] = value
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("middle", "part"),
+    [
+        (lambda m, h: m.it[0] * h + m.it[1] * F.rms_norm(h, (64,)), torch.tensor([1.0, 0.0])),
+        (lambda m, h: m.it * F.rms_norm(h, (64,)), torch.tensor(0.1)),
+        (lambda m, h: h + m.it * torch.randn_like(h), torch.full((64,), 0.3)),
+        (lambda m, h: torch.stack([h, h.relu(), h.tanh()], -1) @ m.it, torch.full((3,), 1 / 3)),
+        (lambda m, h: h.relu() @ m.it, torch.eye(64)),
+        (lambda m, h: (h.view(-1, 32, 2) @ m.it).flatten(1), torch.tensor([[0.9, 0.1], [0.1, 0.9]])),
+        (
+            lambda m, h: (style := m.it(h))[:, :64] * F.layer_norm(h, (64,)) + style[:, 64:],
+            with_bias(nn.Linear(64, 128), slice(64), 1),
+        ),
+    ],
+    ids=["mixture", "scalar after a norm", "noise", "average", "identity", "stitch", "style"],
+)
+def test_small_deliberate_values_are_kept(middle, part):
+    model = Net(lambda m, x: m.last(middle(m, m.first(x))), first=nn.Linear(64, 64), last=mlp(2), it=part)
+    assert set(gs.init(model, X).kept) == {"it.bias" if isinstance(part, nn.Module) else "it"}
+
+
+def test_a_parameter_that_is_returned_beside_the_prediction_is_kept():
+    def forward(m, x):
+        return torch.cat([m.mean(x), m.log_std.expand(len(x), -1)], 1)
+
+    assert set(gs.init(Net(forward, mean=mlp(2), log_std=torch.full((1, 10), -0.5)), X).kept) == {"log_std"}

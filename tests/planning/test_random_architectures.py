@@ -26,7 +26,7 @@ LENGTH = 12
 
 
 def per_position(product, shape):
-    return Net(lambda m, x: product(x.mT, m.weight).mT, weight=torch.empty(shape))
+    return Net(lambda m, x: product(x.mT, m.weight).mT, weight=torch.full(shape, torch.nan))
 
 
 # Each maps [batch, a, LENGTH] to [batch, b, LENGTH].

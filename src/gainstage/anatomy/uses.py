@@ -11,6 +11,7 @@ from gainstage.graph import (
     Add,
     Choose,
     Concat,
+    Constant,
     Graph,
     Lookup,
     Move,
@@ -82,8 +83,10 @@ class UseFinder:
             case Multiply() if consumer.static and _is_a_direction(self._graph, other):
                 return None
             case Multiply() if other.shape == consumer.shape and (norm := self._unit_norm(other)):
-                return "norm gain", norm
-            case Multiply() if not consumer.static:
+                # One number for all units is a norm's gain only if the norm itself applies it.
+                is_gain = math.prod(node.shape) > 1 or consumer.call == norm.call != "mul"
+                return ("norm gain", norm) if is_gain else ("scale", None)
+            case Multiply() if not consumer.static or self._is_added_noise(consumer, other):
                 return "scale", None
             case Add() if not consumer.static or self._static_norm(other):
                 return self._addend(parameter, consumer, other)
@@ -104,6 +107,14 @@ class UseFinder:
         if not (consumer.static or is_weight or isinstance(consumer.op, Recurrent)):
             return "function argument", None
         return None
+
+    def _is_added_noise(self, product: Node, factor: Node) -> bool:
+        """The factor is centred on zero, and the product ends up added to a signal."""
+        if not isinstance(factor.op, Constant) or 4 * factor.op.mean**2 >= factor.op.square:
+            return False
+        while product.static and len(after := self._graph.consumers(product)) == 1:
+            product = after[0]
+        return not product.static and isinstance(product.op, Add)
 
     def _unit_norm(self, node: Node) -> Node | None:
         """The norm to unit size whose output this is. After any other, a factor is a temperature."""

@@ -59,9 +59,9 @@ def norm_behind(graph: Graph, node: Node) -> Node | None:
 def mixed_by_data(graph: Graph, node: Node) -> Node | None:
     """The signal, if the node is its product with a given matrix, such as a graph's adjacency."""
     learned = [source for source in graph.inputs(node) if graph.is_learned(source)]
-    return (
-        learned[0] if isinstance(node.op, Product) and len(learned) == 1 and not learned[0].static else None
-    )
+    # The second operand of `linear` is a weight, even if another network makes it.
+    mixes = isinstance(node.op, Product) and node.call != "linear"
+    return learned[0] if mixes and len(learned) == 1 and not learned[0].static else None
 
 
 def carrier(graph: Graph, node: Node) -> Node:

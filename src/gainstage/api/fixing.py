@@ -1,6 +1,7 @@
 """`fix`."""
 
 import glob
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from gainstage.api.starts import init
 from gainstage.checkup.examining import examine
 from gainstage.checkup.ranks import Ranks
 from gainstage.checkup.repairing import Repairer
+from gainstage.checkup.results import Checkup
 from gainstage.sampling.writing import check_seed, fresh_seed
 from gainstage.tracing import LossFunction, has_lazy_tensors, materialize
 
@@ -34,7 +36,7 @@ def fix(
     A weight of the wrong size is scaled, and one with the wrong values is drawn again. Healthy, frozen and
     trained parameters are left alone. For a fault in the code or the data nothing is changed, and its finding
     says what to edit. The report's `changes` lists what was done, and `before` is the first check-up. If
-    anything raises, every change is taken back.
+    anything raises, or findings remain at twice the loss, every change is taken back.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
@@ -70,7 +72,18 @@ def fix(
     except BaseException:
         repairer.undo()
         raise
+    if _is_worse(verdict.checkup, first.checkup):
+        repairer.undo()
+        verdict = first
     changes = Ranks(model).highest(
         tuple(c for c in repairer.changes.values() if repairer.is_changed(c.name)), key=len
     )
     return Report(**vars(replace(verdict.checkup, changes=changes, before=first.checkup)))
+
+
+def _is_worse(after: Checkup, before: Checkup) -> bool:
+    """The repairs have not removed the findings, and the loss has more than doubled."""
+    if before.loss is None or after.loss is None or not math.isfinite(before.loss):
+        return False
+    remains = any(finding.severity != "note" for finding in after.findings)
+    return remains and not after.loss <= before.loss + max(abs(before.loss), 1.0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from gainstage.checkup.catalogue import CODES, module_of
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.results import Finding
+from gainstage.checkup.scales import is_off_centre
 from gainstage.checkup.suspicions import RESTART, Repair, Suspicion
 
 _SEVERITIES = ("error", "warning", "note")
@@ -70,11 +71,18 @@ def _finding(code: str, found: Suspicion) -> Finding:
     )
 
 
+def _centred(evidence: Evidence, repair: Repair) -> Repair:
+    """No factor mends a matrix whose values share a sign, since their mean adds up across the inputs."""
+    if repair.action != "scale" or repair.part or not is_off_centre(evidence, repair.name):
+        return repair
+    return replace(repair, action="redraw", amount=repair.amount * evidence.values[repair.name].rms)
+
+
 def _cause(evidence: Evidence, finding: Finding, found: Suspicion) -> Cause:
     """Frozen and trained parameters are never repaired, unless they hold no numbers worth keeping."""
     lost = finding.code == "uninitialized"
     repairs = [
-        repair
+        _centred(evidence, repair)
         for repair in found.repairs
         if repair.name not in evidence.parameters
         or (

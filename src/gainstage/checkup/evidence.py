@@ -43,6 +43,10 @@ class Feed(NamedTuple):
     normalised: bool
 
 
+def _is_a_statistic(node: Node) -> bool:
+    return isinstance(node.op, Reduce) and all(node.shape[axis] == 1 for axis in node.op.axes)
+
+
 @dataclass
 class Evidence:
     """`awakened` names the parameters that got a gradient once the zeros that can move had moved.
@@ -199,7 +203,7 @@ class Evidence:
         for at in waiting:
             after = self.graph.consumers(at)
             # A statistic taken on the side, as for a squeeze-and-excite gate, is not the signal's way.
-            for later in [user for user in after if not isinstance(user.op, Reduce)] or after:
+            for later in [user for user in after if not _is_a_statistic(user)] or after:
                 joins = len(self.graph.signals(later)) > 1
                 if later.id in self.anatomy.layers or isinstance(later.op, Recurrent):
                     return False

@@ -64,6 +64,7 @@ class _Follower:
         self._places: ByTensor[int] = ByTensor()
         self._steps: list[tuple[Origin, list[int]]] = []
         self._spoilt: set[int] = set()
+        self._failed: set[Node] = set()
 
     def name_inputs(self, batch: Batch) -> None:
         for name, tensor in batch.named_tensors(self._model):
@@ -80,7 +81,9 @@ class _Follower:
         operands = [operand for operand in call.operands if _holds_floats(operand)]
         if not _holds_floats(tensor):
             return
-        self.taints[tensor] = None if _is_finite(tensor) else self._taint(node, tensor, operands)
+        self.taints[tensor] = taint = None if _is_finite(tensor) else self._taint(node, tensor, operands)
+        if taint and taint.origin.node is node and taint.origin.cause == "made":
+            self._failed.add(node)
         if tensor.requires_grad:
             sources = [self._places.get(operand) or id(operand) for operand in operands]
             self._steps.append((Origin(node, "backward", tensor.dtype, nan=True), sources))
@@ -101,7 +104,13 @@ class _Follower:
         ]
         if not spoilt_leaves:
             return None
-        return max(suspects, key=lambda o: (not isinstance(o.node.op, Add | Move), o.node.id), default=None)
+
+        def likelihood(origin: Origin) -> tuple[bool, bool, int]:
+            # `where` hides a NaN from the forward pass alone.
+            node = origin.node
+            return node in self._failed, not isinstance(node.op, Add | Move), node.id
+
+        return max(suspects, key=likelihood, default=None)
 
     def _taint(self, node: Node, tensor: Tensor, operands: list[Tensor]) -> _Taint:
         nan = bool(local_part(tensor).isnan().any())

@@ -45,12 +45,19 @@ def is_default(evidence: Evidence, layer: Layer) -> bool:
     return 0.9 * bound < stats.max_abs <= 1.01 * bound and 1.5 * stats.std < stats.max_abs < 2 * stats.std
 
 
+def is_off_centre(evidence: Evidence, name: str) -> bool:
+    stats = evidence.values[name]
+    return name in evidence.anatomy.applied and stats.size >= 64 and abs(stats.mean) > 0.5 * stats.std
+
+
 def weight_sentence(evidence: Evidence, layer: Layer) -> str:
     curve = activation_of(evidence, layer)
     origin = ", PyTorch's default" if is_default(evidence, layer) else ""
+    if is_off_centre(evidence, name := sizing_name(layer)):
+        origin = f" about zero, and a mean of {evidence.values[name].mean:.3g} where it should have none"
     before = f"Before {curve.name}" if curve else "With no activation after it, and"
     return (
-        f"{sizing_name(layer)} has std {found_std(evidence, layer):.3g}{origin}. "
+        f"{name} has std {found_std(evidence, layer):.3g}{origin}. "
         f"{before} with fan_in {layer.fan_in:.4g} it needs {wanted_std(evidence, layer):.3g}."
     )
 

@@ -164,6 +164,9 @@ class Spine:
             return "layer"
         if last.id in self._evidence.anatomy.residuals:
             return "residual"
+        # What the model does to its input before any weight is judged as part of the input.
+        if not graph.is_learned(last):
+            return "other"
         scales = isinstance(last.op, ops.Pointwise | ops.Multiply | ops.Dropout | ops.Norm)
         shifts = isinstance(last.op, ops.Add) and len(graph.signals(last)) == 1
         moves = any(

@@ -68,7 +68,8 @@ class Auto:
         self._growth = growth
 
     def choose(self, layer: Layer, outlet: Outlet) -> Choice:
-        if len(self._anatomy.applied[layer.weights[0].name]) > 2 and self._reads_empty_state(layer):
+        repeated = len(self._anatomy.applied[layer.weights[0].name]) > 2
+        if repeated and not outlet.attention and self._reads_empty_state(layer):
             structure = plain_orthogonal(layer, layer.weights[0], max(round(layer.fan_out / layer.fan_in), 1))
             return Choice(
                 layer.fan_in**-0.5, "orthogonal", "feeds on its own output, step after step", structure
@@ -183,6 +184,8 @@ class Auto:
             # Coordinates need many periods across their range (Sitzmann et al. 2020).
             periods = max(curve.frequency, _SINE_FREQUENCY) / round(curve.frequency, 1)
             return _aim(periods**2 / (3 * layer.fan_in), "the first layer of a sine network")
+        if fan_in := self._fan_in_of_generated(layer, outlet):
+            return _aim(1 / fan_in, f"makes the weights of a layer with fan_in {fan_in}")
         if curve is None:
             return _aim(1.0, "no activation follows: unit variance")
         if outlet.role == "gate" and abs(curve.at(0)) > 0.9 and not curve.bounded:
@@ -190,6 +193,20 @@ class Auto:
         if outlet.role == "gate":
             return _aim(min(activation_variance(curve), _GATE), f"a {curve.name} gate, near its middle")
         return _aim(activation_variance(curve), f"the variance that {curve.name} needs")
+
+    def _fan_in_of_generated(self, layer: Layer, outlet: Outlet) -> int | None:
+        """For a hypernetwork, whose result is the weight in a call of `linear` or of a convolution."""
+        user = outlet.sink.node
+        if (
+            outlet.sink.kind != "layer"
+            or outlet.sink.normalised
+            or not user.call.startswith(("linear", "conv"))
+        ):
+            return None
+        weight = self._anatomy.graph[user.inputs[1]]
+        return (
+            math.prod(weight.shape[1:]) if before_affine(self._anatomy.graph, weight) is layer.node else None
+        )
 
     def _reads_coordinates(self, layer: Layer) -> bool:
         source = before_affine(self._anatomy.graph, layer.signal)

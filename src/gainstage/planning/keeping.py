@@ -22,7 +22,8 @@ class Keeper:
         matrices = anatomy.applied or [
             name for name, info in anatomy.graph.parameters.items() if len(info.shape) > 1
         ]
-        drawn = [not (values[name].constant or values[name].garbage) for name in matrices if name in values]
+        known = [values[name] for name in matrices if name in values]
+        drawn = [not (found.constant or found.garbage or found.designed) for found in known]
         # In a model that was never given a start, or one constant throughout, no value was chosen.
         self._started = 3 * sum(drawn) > len(drawn) or not drawn
 
@@ -37,10 +38,17 @@ class Keeper:
             return None if unfilled else own_scale
         if values is None or values.garbage or not self._started:
             return None
+        if layers and (values.designed or self._averages(layers, values)):
+            return "holds a pattern, such as an identity or an average"
         if layers:
             deliberate = values.zero and not uses and all(map(self._may_start_at_zero, layers))
             return "starts at zero on purpose, and learns from there" if deliberate else None
         return self._reason_for_use(uses[0], values) if uses else None
+
+    def _averages(self, layers: list[Layer], values: Values) -> bool:
+        """Equal weights make units alike, which does no harm where there is only one."""
+        inner = all(self._anatomy.outlets[layer][0].role != "output" and layer.width == 1 for layer in layers)
+        return inner and values.typed and not values.zero
 
     def _may_start_at_zero(self, layer: Layer) -> bool:
         if self._anatomy.outlets[layer][0].role == "output":
@@ -88,6 +96,12 @@ class Keeper:
             return "a table that follows a formula"
         if use.role in ("position", "attention bias") and values.largest > 1e3:
             return "holds values that rule choices out"
+        if (
+            use.role == "token"
+            and not self._anatomy.sinks.feeds_weights(use.node)
+            and use.node.id not in self._anatomy.layers
+        ):
+            return "is part of the output itself"
         if use.role == "bias" and not values.zero:
             return self._reason_for_bias(use, values)
         return None
@@ -103,13 +117,16 @@ class Keeper:
             and values.largest > default
         ):
             return "is all that its layer says at first, since the weight starts at zero"
+        if layer and (weight := self._values.get(layer.weights[0].name)) and weight.designed:
+            return "belongs to a layer that holds a pattern"
         if values.largest <= max(1.02 * default, 0.5) and not (values.constant and values.largest > 0.5):
             return None
         if any(outlet.role == "output" for outlet in outlets):
             return "a prior on the output"
-        if _sets_a_gate(self._anatomy, use, values.constant) or (
-            values.constant and any(map(self._steers, outlets))
-        ):
+        # With no activation to push aside, a constant can only be meant as a level.
+        level = any(self._steers(o) or (o.role == "hidden" and not o.activation) for o in outlets)
+        modulates = any(outlet.sink.kind in ("modulation", "product") for outlet in outlets)
+        if _sets_a_gate(self._anatomy, use, values.constant) or modulates or (values.constant and level):
             return "sets a gate or a rate"
         sink = self._anatomy.sinks[use.node]
         rectified = isinstance(sink.node.op, Pointwise) and sink.node.op.curve.rectifies

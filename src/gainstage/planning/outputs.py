@@ -1,13 +1,15 @@
 """The output layer, by its loss."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
 from gainstage.anatomy import Anatomy, Layer, criterion_of
+from gainstage.anatomy.sums import Sum, as_sum
 from gainstage.anatomy.walks import affine_factor, affine_run
-from gainstage.graph import Loss, Pointwise
+from gainstage.graph import Loss, Node, Norm, Pointwise, Softmax
 from gainstage.theory.quadrature import Array
 
 # A batch that shows few of many classes was probably never shuffled.
@@ -17,36 +19,59 @@ _SIGNIFICANT = 4.0
 
 @dataclass(frozen=True)
 class Aim:
-    """The variance of the layer's product, and its bias: one number, or one for each unit."""
+    """The variance of the layer's product, and the `prior` for the sum of which it is a term.
+
+    The prior is one number, or one for each unit.
+    """
 
     variance: float
     reason: str
-    bias: float | Array = 0.0
-    bias_reason: str = ""
+    prior: float | Array = 0.0
+    prior_reason: str = ""
     unit_scales: Array | None = None
+    total: Sum | None = None
 
 
 def output_aim(anatomy: Anatomy, layer: Layer) -> Aim:
     loss, steps = criterion_of(anatomy.graph, layer) or (Loss("other"), affine_run(anatomy.graph, layer.node))
-    factor = affine_factor(steps)
     curves = [step.op.curve for step in steps if isinstance(step.op, Pointwise) and not step.op.curve.slope]
+    linear = [layer.node, *takewhile(lambda step: not _bends(step), steps)]
+    total = as_sum(anatomy.graph, linear[-1], linear)
+    share = total.signals.get(layer.node.id) if total else None
+    heads = sum(at in anatomy.layers for at in total.signals) if total and share else 1
+    factor = (abs(share or 0) or affine_factor(linear)) * affine_factor(steps[len(linear) - 1 :])
     mean = np.array(loss.target_mean)
     judged = steps[-1].shape if steps else layer.node.shape
     # The loss may judge only some units, as it does a mean that is packed with a variance.
     whole = layer.width in (1, *judged[-1:]) or math.prod(judged) == math.prod(layer.node.shape)
-    if not whole or mean.size not in (1, layer.width) or not math.isfinite(mean.sum() + sum(loss.target_std)):
+    if (
+        share is None
+        or not whole
+        or mean.size not in (1, layer.width)
+        or not math.isfinite(mean.sum() + sum(loss.target_std))
+    ):
         mean = np.array([])
 
     if loss.expects == "values" and mean.size and not curves:
-        return _regression(mean / factor, np.array(loss.target_std) / factor)
+        aim = _regression(mean, np.array(loss.target_std))
+    else:
+        aim = _classification(layer, loss, mean, squashed=bool(curves))
+    return replace(aim, variance=aim.variance / factor**2 / heads, total=total)
+
+
+def _bends(step: Node) -> bool:
+    return isinstance(step.op, Softmax | Norm) or (isinstance(step.op, Pointwise) and not step.op.curve.slope)
+
+
+def _classification(layer: Layer, loss: Loss, mean: Array, *, squashed: bool) -> Aim:
     # Logits of variance v add v/2 to the first loss: here a tenth of ln C at most. Smaller ones learn later.
-    variance = min(0.2 * math.log(max(layer.width, 2)), 0.8) / factor**2
-    binary = loss.expects == "binary logits" or (loss.expects == "probabilities" and curves)
+    variance = min(0.2 * math.log(max(layer.width, 2)), 0.8)
+    binary = loss.expects == "binary logits" or (loss.expects == "probabilities" and squashed)
     if binary and (prior := _binary_prior(mean, loss.samples)) is not None:
-        return Aim(variance, "logits near the prior", prior / factor, "ln(p/(1−p)) of the batch's targets")
+        return Aim(variance, "logits near the prior", prior, "ln(p/(1−p)) of the batch's targets")
     classes = loss.expects in ("class logits", "log-probabilities") and mean.size > 1
     if classes and (prior := _class_prior(mean, loss.samples)) is not None:
-        return Aim(variance, "logits near the prior", prior / factor, "ln of each class's share of the batch")
+        return Aim(variance, "logits near the prior", prior, "ln of each class's share of the batch")
     return Aim(variance, "small outputs, so that a classifier's first loss is near ln C")
 
 

@@ -24,6 +24,8 @@ from gainstage.planning.fills import Draw, Profile
 _FAINTEST = 0.125
 _BEFORE_A_NORM = 0.03
 _ADDED = 0.3
+# The variance of a product of factors. Training must undo whatever they share by chance.
+_SCORE = 0.002
 _SCALE_FREE = Norm | Softmax | Recurrent
 
 
@@ -81,7 +83,7 @@ def _direct_level(anatomy: Anatomy, lookup: Node) -> float | None:
     for node, multiplied in seen:
         if node.id in graph.outputs and not anatomy.sinks.feeds_weights(node):
             if multiplied:
-                return float((0.1 / lookup.shape[-1]) ** 0.25 / fields**0.5)
+                return float((_SCORE / lookup.shape[-1]) ** 0.25 / fields**0.5)
             if lookup.shape[-1] == 1:
                 return 0.1 / math.sqrt(fields)
         for later in graph.consumers(node):

@@ -10,7 +10,7 @@ from gainstage.graph import Node, is_matrix
 from gainstage.planning.values import Values
 
 _MOST_PATTERNS = 12
-_MANY_UPDATES = 20
+_FEW_UPDATES, _MANY_UPDATES = 4, 20
 
 
 def trained_names(anatomy: Anatomy, values: Mapping[str, Values], spared: Container[str] = ()) -> set[str]:
@@ -39,18 +39,23 @@ def trained_names(anatomy: Anatomy, values: Mapping[str, Values], spared: Contai
             if _is_matrix(anatomy, name):
                 previous = name
             elif (
-                not values[name].constant
-                and (_weight_for(anatomy, name) or previous or matrices[0]) in trained
+                not values[name].typed and (_weight_for(anatomy, name) or previous or matrices[0]) in trained
             ):
                 trained.add(name)
-    return {name for name in trained if not values[name].constant}
+    return {name for name in trained if not values[name].typed}
 
 
 def _stepped(anatomy: Anatomy, values: Mapping[str, Values]) -> set[str]:
     """The weights that an optimizer in this process has moved, and that have not plainly been reset since."""
     busy = {name for name, found in values.items() if found.updates >= _MANY_UPDATES}
-    # A start may fill a matrix row by row, but only an optimizer writes to a vector that often.
-    if all(_is_matrix(anatomy, name) for name in busy):
+    # A start may fill a matrix row by row, with a few more writes before or after.
+    if all(
+        _is_matrix(anatomy, name)
+        and any(
+            0 <= values[name].updates - size <= _FEW_UPDATES for size in anatomy.graph.parameters[name].shape
+        )
+        for name in busy
+    ):
         return set()
     return {name for name in busy & anatomy.applied.keys() if not _is_plainly_fresh(anatomy, name, values)}
 
@@ -75,10 +80,12 @@ def _is_matrix(anatomy: Anatomy, name: str) -> bool:
     return name in anatomy.applied or is_matrix(anatomy.graph.parameters[name].shape)
 
 
+def _roles(anatomy: Anatomy, name: str) -> list[str]:
+    return [anatomy.outlets[layer][0].role for layer in anatomy.applied.get(name, ())]
+
+
 def _is_adapter(anatomy: Anatomy, name: str) -> bool:
-    return any(
-        anatomy.outlets[layer][0].role.startswith("adapter") for layer in anatomy.applied.get(name, ())
-    )
+    return any(role.startswith("adapter") for role in _roles(anatomy, name))
 
 
 def _weight_for(anatomy: Anatomy, bias: str) -> str | None:
@@ -96,30 +103,38 @@ def _among_trained(
     """Matrices that show nothing themselves, but lie between or beside those that do."""
     # What is trainable among frozen weights was put there to be trained.
     anchors = [name in shown and anatomy.graph.parameters[name].trainable for name in matrices]
-    before, after = accumulate(anchors, max), list(accumulate(reversed(anchors), max))[::-1]
+    before, after = list(accumulate(anchors, max)), list(accumulate(reversed(anchors), max))[::-1]
     found = {name for name, behind, ahead in zip(matrices, before, after, strict=True) if behind and ahead}
     # A caller who has spared the trained weights has said where they end. Otherwise, doubt keeps a matrix.
     if parts := {_part(name, matrices) for name in found if name not in spared}:
-        for name in matrices:
-            roles = [anatomy.outlets[layer][0].role for layer in anatomy.applied.get(name, ())]
-            inside = _part(name, matrices) in parts and "output" not in roles
-            if inside or not _is_plainly_fresh(anatomy, name, values):
+        heads = {name for name in matrices if "output" in _roles(anatomy, name)}
+        for name, behind in zip(matrices, before, strict=True):
+            # A head too small to tell goes by the other heads.
+            beside = name in heads and values[name].trained is None and not heads.isdisjoint(shown)
+            inside = (_part(name, matrices) in parts and name not in heads) or beside
+            # New layers mostly come last. A small first one can learn and still look like the default.
+            stem = not (behind or _is_new(name, values))
+            if inside or stem or not _is_plainly_fresh(anatomy, name, values):
                 found.add(name)
     return {name for name in found if not _is_adapter(anatomy, name)}
 
 
+def _is_new(name: str, values: Mapping[str, Values]) -> bool:
+    """It is unfilled, or not in the checkpoint that the others came from."""
+    found = values[name]
+    return (
+        found.typed or found.garbage or (not found.loaded and any(other.loaded for other in values.values()))
+    )
+
+
 def _is_plainly_fresh(anatomy: Anatomy, name: str, values: Mapping[str, Values]) -> bool:
-    """It is unfilled, new to a checkpoint, PyTorch's default to the last value, or has an unmoved bias."""
+    """It is new, PyTorch's default to the last value, or has an unmoved bias."""
     found, layers = values[name], anatomy.applied.get(name, ())
-    if (
-        found.constant
-        or found.garbage
-        or (not found.loaded and any(other.loaded for other in values.values()))
-    ):
+    if _is_new(name, values):
         return True
     biases = (values.get(anatomy.biases[layer][0]) for layer in layers if layer in anatomy.biases)
     default = any(0.8 < found.largest * layer.fan_in**0.5 <= 1.005 for layer in layers)
-    return (default and found.largest < 2.2 * found.std) or any(bias and bias.constant for bias in biases)
+    return (default and found.largest < 2.2 * found.std) or any(bias and bias.typed for bias in biases)
 
 
 def _part(name: str, names: list[str]) -> str:
@@ -137,15 +152,14 @@ def refuse_to_overwrite(
     lost = [name for name in written if name in trained]
     if not lost:
         return
-    fresh = [
-        name for name in written if name not in trained and not (name in values and values[name].constant)
-    ]
+    fresh = [name for name in written if name not in trained and not (name in values and values[name].typed)]
     patterns = _patterns(lost, fresh)
     if not fresh:
         choice = "To keep them, leave init out or pass skip='*'"
     elif len(patterns) <= _MOST_PATTERNS or len(patterns) <= len(_patterns(fresh, lost)):
+        rest = ", ".join(fresh[:4]) + (f" and {len(fresh) - 4} more" if len(fresh) > 4 else "")
         choice = (
-            f"To keep them and start the rest, pass skip={patterns[0] if len(patterns) == 1 else patterns!r}"
+            f"To keep them and start {rest}, pass skip={patterns[0] if len(patterns) == 1 else patterns!r}"
         )
     else:
         choice = f"To keep them, skip= them or name the rest: only={_patterns(fresh, lost)!r}"

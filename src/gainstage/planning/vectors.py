@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from gainstage.anatomy import Flow, Use
-from gainstage.anatomy.walks import affine_run, before_affine
-from gainstage.graph import Add, is_matrix
+from gainstage.graph import is_matrix
 from gainstage.planning.auto import GAIN_GROWTH, branch_variance
 from gainstage.planning.choices import constant_entry
 from gainstage.planning.entries import Entry
@@ -52,17 +51,17 @@ def _prior(ledger: Ledger, name: str, use: Use) -> Entry | None:
     layer = anatomy.layers.get(use.owner.id) if use.owner else None
     if layer is None or anatomy.outlets[layer][0].role != "output":
         return None
-    # Where several layers are summed into one prediction, the last carries the prior.
-    after = anatomy.graph.consumers(affine_run(anatomy.graph, layer.node)[-1])
-    others = [
-        before_affine(anatomy.graph, at)
-        for node in after
-        for at in anatomy.graph.signals(node)
-        if isinstance(node.op, Add)
-    ]
-    if any(at.id > layer.node.id and anatomy.layers.get(at.id) in anatomy.biases for at in others):
-        return None
     aim = output_aim(anatomy, layer)
-    if not aim.bias_reason or not math.prod(shape) == layer.width == max(shape, default=1):
+    if not (aim.prior_reason and aim.total and math.prod(shape) == layer.width == max(shape, default=1)):
         return None
-    return constant_entry("bias", shape, np.asarray(aim.bias) / use.factor, aim.bias_reason)
+    terms = aim.total.parameters
+    # Where several layers are summed into one prediction, the last carries the prior.
+    uses = {bias: anatomy.uses.get(bias, []) for bias in terms if terms[bias] and bias not in ledger.fixed}
+    owned = [bias for bias, found in uses.items() if found and found[0].role == "bias" and found[0].owner]
+    biases = sorted(owned, key=lambda bias: uses[bias][0].node.id)
+    if biases[-1:] != [name]:
+        return None
+    rest = aim.total.constant + sum(
+        terms[kept] * ledger.fixed[kept].mean for kept in terms.keys() & ledger.fixed
+    )
+    return constant_entry("bias", shape, (np.asarray(aim.prior) - rest) / terms[name], aim.prior_reason)

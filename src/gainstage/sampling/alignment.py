@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from gainstage.anatomy import Anatomy, Layer
+from gainstage.anatomy.walks import mixed_by_data
 from gainstage.graph import Convolution
 from gainstage.sampling.corners import Matrix, as_array, cosines, mean, mean_square
 
@@ -40,7 +41,10 @@ def aligned_weights(anatomy: Anatomy, tensors: Mapping[str, Tensor]) -> set[str]
 def _consecutive(anatomy: Anatomy) -> Iterator[tuple[Layer, Layer]]:
     for layer in anatomy.layers.values():
         node = layer.signal
-        while node.id not in anatomy.layers and len(sources := anatomy.graph.signals(node)) == 1:
+        while node.id not in anatomy.layers:
+            mixed = mixed_by_data(anatomy.graph, node)
+            if len(sources := [mixed] if mixed else anatomy.graph.signals(node)) != 1:
+                break
             node = sources[0]
         if (before := anatomy.layers.get(node.id)) and before.width == layer.input_width:
             yield before, layer
@@ -75,7 +79,8 @@ def _score(outgoing: Matrix, incoming: Matrix) -> float | None:
     distinct = ~((np.maximum(np.abs(first), np.abs(second)) >= 0.9999) & wanted).any(1)
     wanted &= distinct & distinct[:, None]
     first, second = first[wanted], second[wanted]
-    if distinct.sum() < 8 or np.abs(first - second).max() < 1e-4:
+    # One matrix may have started as the other's transpose.
+    if distinct.sum() < 8 or mean_square(first - second) < 1e-3 * mean_square(first):
         return None
     first, second = first - mean(first), second - mean(second)
     # Orthogonal units overlap only by rounding.

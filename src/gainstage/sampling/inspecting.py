@@ -16,7 +16,7 @@ from gainstage.sampling.corners import as_array
 from gainstage.sampling.previews import previewed_parameters
 from gainstage.sampling.shards import Shard
 from gainstage.sampling.torch_internals import is_distributed, is_marked_loaded, writes_since_start
-from gainstage.sampling.training_marks import follows_a_formula, shows_training
+from gainstage.sampling.training_marks import follows_a_formula, is_a_pattern, shows_training
 
 _SIDE = 128
 _LONG_SIDE = 1024
@@ -76,14 +76,15 @@ def _inspect(tensor: torch.Tensor, loaded: bool) -> Values:
     if not largest < _IMPLAUSIBLE or low != low or 0 < largest < 1e-20:
         return Values(0.0, 1.0, math.inf, garbage=True)
     if low == high:
-        return Values(low, 0.0, largest, constant=True, loaded=loaded)
+        return Values(low, 0.0, largest, constant=True, loaded=loaded, single=tensor.numel() == 1)
     some = sample.ravel()[: 2 * _SIDE * _SIDE]
     mean = corners.mean(some)
     std = math.sqrt(corners.mean_square(some - mean))
     if len(sample) == 1:
         return Values(mean, std, largest, loaded=loaded)
-    designed = 0.8 < largest <= 1 and follows_a_formula(
-        as_array(tensor.squeeze()[:8].flatten(1)[:, : 8 * _LONG_SIDE])
+    designed = is_a_pattern(sample) or (
+        0.8 < largest <= 1
+        and follows_a_formula(as_array(tensor.squeeze()[:8].flatten(1)[:, : 8 * _LONG_SIDE]))
     )
     whole = tensor.ndim == 2 and max(tensor.shape) <= _LONG_SIDE
     trained = None if designed else shows_training(sample, whole)

@@ -15,11 +15,24 @@ _VALUES = 128 * 256
 _FEWEST_VALUES = 256
 # In Tracy-Widom standard units. A random matrix passes it less than once in a billion.
 _SPIKE = 11.0
+# Orthogonal rows overlap by what half precision rounds off.
+_EXACT = 0.01
 
 
 def follows_a_formula(rows: Matrix) -> bool:
     """Rows of sines and cosines all have the same length, and a mean square of one half."""
     return rows.shape[1] >= 4 and int(np.sum(np.abs(np.mean(rows**2, axis=1) - 0.5) < 5e-3)) >= len(rows) - 1
+
+
+def is_a_pattern(matrix: Matrix) -> bool:
+    """Each row holds the same few values in other places, as in an identity or a bilinear kernel."""
+    first, second = np.abs(matrix[:2])
+    if first.max() != second.max() or np.array_equal(first, second):
+        return False
+    if not np.array_equal(np.sort(first), np.sort(second)):
+        return False
+    sums = np.abs(matrix).sum(axis=1)
+    return bool(sums[0] > 1e-3 and np.isclose(sums, sums[0]).mean() >= 0.5 and _has_few_values(matrix))
 
 
 def shows_training(matrix: Matrix, whole: bool) -> bool | None:
@@ -52,7 +65,7 @@ def _distinct_rows(matrix: Matrix) -> Matrix:
 
 def _has_few_values(matrix: Matrix) -> bool:
     some = np.sort(matrix[:: max(len(matrix) // 16, 1), :64], axis=None)
-    return int(np.count_nonzero(np.diff(some))) < 32
+    return int(np.count_nonzero(np.diff(some))) < min(len(some) // 2, 32)
 
 
 def _has_blurred_edge(matrix: Matrix) -> bool:
@@ -109,8 +122,12 @@ def _is_nearly_orthogonal(matrix: Matrix) -> bool:
     # Noise on an identity is a start of its own.
     if len(rows) < 10 or all(np.abs(row).argmax() == place for place, row in enumerate(rows)):
         return False
+    # Orthogonal blocks, one for each gate, are nearly orthogonal when read the other way.
+    return _EXACT < _overlap(rows) < 0.45 and _overlap(matrix.T[:10]) > _EXACT
+
+
+def _overlap(rows: Matrix) -> float:
+    """1 for independent rows, and 0 for orthogonal ones."""
     between = cosines(rows)
     np.fill_diagonal(between, 0)
-    square = mean_square(between) * len(rows) / (len(rows) - 1)
-    # Independent rows overlap by 1 on this scale, and orthogonal ones by what half precision rounds off.
-    return 0.01 < math.sqrt(square * rows.shape[1]) < 0.45
+    return math.sqrt(mean_square(between) * len(rows) / (len(rows) - 1) * rows.shape[1])

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from gainstage.errors import GainstageError
 from gainstage.graph import Graph
 from gainstage.tracing.calls import Call, carries_values, tensors_in
+from gainstage.tracing.execution import Execution
 from gainstage.tracing.operators import rule_for
 from gainstage.tracing.operators.forms import is_choice, keeps_order, read_operands, without_rows
 from gainstage.tracing.torch_internals import has_values, untraced
@@ -25,11 +26,11 @@ from gainstage.tracing.torch_internals import has_values, untraced
 _FIRST_LARGE, _LARGE = 1 << 18, 1 << 15
 
 
-def hollow_or_real(run: Callable[["Hollow | None"], Graph]) -> Graph:
+def hollow_or_real(run: Callable[[Execution], Graph]) -> Graph:
     """The graph from a hollow run or, if that was abandoned or failed, from a real one."""
     # A rank that ran the model a second time would wait for the others in vain.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return run(None)
+        return run(Execution())
     hollow = Hollow()
     try:
         graph = run(hollow)
@@ -38,11 +39,11 @@ def hollow_or_real(run: Callable[["Hollow | None"], Graph]) -> Graph:
     except (GainstageError, _Abandoned):
         if not hollow.used:
             raise
-    return run(None)
+    return run(Execution())
 
 
-class Hollow:
-    """Makes the calls of one run. Once `abandoned`, the run counts for nothing, even if it finishes."""
+class Hollow(Execution):
+    """Once `abandoned`, the run counts for nothing, even if it finishes."""
 
     def __init__(self) -> None:
         self.used = False

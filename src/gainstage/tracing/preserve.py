@@ -2,8 +2,9 @@
 
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,7 +19,7 @@ _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class Snapshot:
-    """A model's attributes and buffers, and those of its parameters that a run writes to."""
+    """A model's attributes, buffers and random generators, and the parameters that a run writes to."""
 
     def __init__(self, model: nn.Module) -> None:
         scopes = [vars(module) for module in model.modules()]
@@ -26,6 +27,9 @@ class Snapshot:
         containers: list[Any] = [*scopes, *filter(None, map(buffer_slots, model.modules()))]
         containers += [value for value in held if type(value) in (list, dict, set, deque)]
         self._containers = [(container, container.copy()) for container in containers]
+        self._generators: dict[int, Callable[[], object]] = {}
+        for generator in held:
+            self.before_draw(generator)
         self._values: list[tuple[Tensor, Tensor, Tensor]] = []
         # Few models write to their parameters, and copying them all would double the memory.
         self._unsaved: dict[int, list[Tensor]] = {}
@@ -41,10 +45,25 @@ class Snapshot:
             for parameter in self._unsaved.pop(_storage(tensor), ()):
                 self._save(parameter)
 
+    def before_draw(self, source: Any) -> None:
+        """Saves the state of a random generator, once. Anything else is passed over."""
+        if id(source) in self._generators:
+            return
+        if isinstance(source, torch.Generator | np.random.RandomState):
+            self._generators[id(source)] = partial(source.set_state, source.get_state())  # type: ignore[arg-type]
+        elif isinstance(source, np.random.Generator):
+            self._generators[id(source)] = partial(
+                setattr, source.bit_generator, "state", source.bit_generator.state
+            )
+        elif type(source) is random.Random:
+            self._generators[id(source)] = partial(source.setstate, source.getstate())
+
     def _save(self, tensor: Tensor) -> None:
         self._values.append((tensor, tensor.data, tensor.data.clone()))
 
     def restore(self) -> None:
+        for rewind in self._generators.values():
+            rewind()
         for current, saved in self._containers:
             current.clear()
             (current.extend if isinstance(current, list | deque) else current.update)(saved)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from types import FrameType
@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gainstage.graph import Choose, Gather, Node, Opaque, Source
+from gainstage.graph import Choose, Detach, Gather, Node, Opaque, Source
 from gainstage.tracing.builder import Builder
 from gainstage.tracing.calls import Call, carries_values, tensors_in
-from gainstage.tracing.hollow import Hollow
+from gainstage.tracing.execution import Execution
 from gainstage.tracing.operators import rule_for
 from gainstage.tracing.preserve import Snapshot
-from gainstage.tracing.torch_internals import base_of, is_known_scalar, opened, real_values, untraced
+from gainstage.tracing.torch_internals import base_of, opened, untraced
 
 _OPENED = {F.multi_head_attention_forward: opened(F.multi_head_attention_forward)}
 _RANDOM = frozenset(["bernoulli", "rand", "rand_like", "uniform"])
@@ -27,7 +27,7 @@ _RANDOM = frozenset(["bernoulli", "rand", "rand_like", "uniform"])
 _FRESH = frozenset(
     [f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "tensor")]
     + [f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")]
-    + ["new", "grad", "base", "bernoulli", "uniform", "normal", "zero", "fill", "exponential", "histc"]
+    + ["new", "grad", "base", "uniform", "zero", "fill", "exponential", "histc"]
 )
 _OWN_FOLDERS = tuple(str(path) for path in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
@@ -44,15 +44,15 @@ class Observer(Protocol):
 
 class Recorder(TorchFunctionMode):
     def __init__(
-        self, model: nn.Module, snapshot: Snapshot, observer: Observer | None, hollow: Hollow | None
+        self, model: nn.Module, snapshot: Snapshot, observer: Observer | None, execute: Execution
     ) -> None:
         super().__init__()
-        self.builder = Builder(model, hollow.require_real if hollow else lambda tensor: None)
+        self.builder = Builder(model, execute.require_real)
         self.running = [""]
         self._model = model
         self._snapshot = snapshot
         self._observer = observer
-        self._hollow = hollow
+        self._execute = execute.run
         self._entry: FrameType | None = None
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -97,11 +97,11 @@ class Recorder(TorchFunctionMode):
             self._before_write(args[0] if args else None)
         elif kwargs.get("max_norm"):
             self._before_write(args[1])
-        # A buffer whose value is known keeps it through a cast, in a model that otherwise has only shapes.
-        with real_values() if call.name == "to" and is_known_scalar(args[0]) else nullcontext():
-            result = self._hollow.run(call) if self._hollow else call.run()
+        if generator := kwargs.get("generator"):
+            self._snapshot.before_draw(generator)
+        result = self._execute(call)
         call.result = args[0] if call.name == "setitem" else result
-        if isinstance(call.result, Tensor | tuple | list):
+        if isinstance(call.result, Tensor | tuple | list | float):
             with untraced():
                 self._record(call)
         return result
@@ -115,13 +115,16 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, call: Call) -> None:
         results = list(tensors_in(call.result))
-        if not results:
+        if not results and not isinstance(call.result, list | float):
             return
         graph, operands, writes = self.builder, call.operands, call.writes
         graph.module, graph.call, graph.source = self.running[-1], call.name, self._source()
-        graph.written = results[0] if writes else None
+        graph.written = results[0] if writes and results else None
         sources = [node for operand in operands if (node := graph.tracked(operand))]
-        nodes = self._lower(call, sources, results) if sources and call.name not in _FRESH else []
+        nodes = self._lower(call, sources, results) if sources and results and not _is_fresh(call) else []
+        if not (nodes or _is_fresh(call)) and all(tensor.dtype != torch.bool for tensor in results):
+            for source in sources[:1]:
+                graph.add(Detach(discrete=True), (source,), source.shape)
         random = not nodes and (call.name in _RANDOM or any(map(graph.random.get, operands)))
         for position, tensor in enumerate(results):
             node = nodes[position] if position < len(nodes) else None
@@ -167,6 +170,12 @@ class Recorder(TorchFunctionMode):
                 return Source(frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
         return None
+
+
+def _is_fresh(call: Call) -> bool:
+    # A draw reads its first argument only if that holds the distribution's parameters.
+    by_number = call.name == "bernoulli" and call.get(1, "p") is not None
+    return call.name in _FRESH or by_number or (call.writes and call.name in ("bernoulli", "normal"))
 
 
 @cache

@@ -13,8 +13,8 @@ from gainstage.errors import GainstageError
 from gainstage.graph import Graph, Input, ParameterInfo
 from gainstage.tracing.batches import Batch
 from gainstage.tracing.calls import tensors_in
+from gainstage.tracing.execution import Execution, OnMeta
 from gainstage.tracing.failures import loss_failure, model_failure
-from gainstage.tracing.hollow import Hollow
 from gainstage.tracing.preserve import preserved
 from gainstage.tracing.recorder import Observer, Recorder
 from gainstage.tracing.torch_internals import eager, runnable, shapes_only
@@ -46,7 +46,7 @@ def traced_run(
     *,
     observer: Observer | None = None,
     prepare: Callable[[Batch], object] | None = None,
-    hollow: Hollow | None = None,
+    execution: Execution | None = None,
 ) -> Iterator[Run]:
     """Runs the model once, with gradients on, in the modes that it is in.
 
@@ -58,7 +58,7 @@ def traced_run(
             f"`loss` must be a function of (output, target), not {loss!r}. "
             "Pass loss=torch.nn.functional.cross_entropy, or an instance such as nn.MSELoss()."
         )
-    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    devices = {tensor.device for tensor in list(model.parameters()) or model.buffers()}
     with ExitStack() as stack:
         snapshot = stack.enter_context(preserved(model))
         if isinstance(loss, nn.Module):
@@ -70,9 +70,10 @@ def traced_run(
             prepare(batch)
         # Autocast keeps its casts until its block ends, and they would outlive the weights they copy.
         stack.callback(torch.clear_autocast_cache)
-        if any(device.type == "meta" for device in devices):
+        if any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):
             stack.enter_context(shapes_only())
-        yield _record(model, batch, loss, Recorder(model, snapshot, observer, hollow))
+            execution = OnMeta()
+        yield _record(model, batch, loss, Recorder(model, snapshot, observer, execution or Execution()))
 
 
 def _record(model: nn.Module, batch: Batch, loss: LossFunction | None, recorder: Recorder) -> Run:

@@ -14,9 +14,10 @@ from torch.nn.parameter import is_lazy
 from gainstage.errors import GainstageError
 from gainstage.graph import Graph
 from gainstage.tracing.batches import Batch, as_batch
+from gainstage.tracing.execution import Execution
 from gainstage.tracing.failures import model_failure
 from gainstage.tracing.guesses import likely_inputs
-from gainstage.tracing.hollow import Hollow, hollow_or_real
+from gainstage.tracing.hollow import hollow_or_real
 from gainstage.tracing.preserve import preserved_randomness
 from gainstage.tracing.recorder import Observer
 from gainstage.tracing.run import LossFunction, traced_run
@@ -57,8 +58,8 @@ def _trace(
             for module in model.modules():
                 module.training = training
 
-    def run(hollow: Hollow | None = None) -> Graph:
-        with traced_run(model, batch, loss, observer=observer, prepare=prepare, hollow=hollow) as done:
+    def run(execution: Execution | None = None) -> Graph:
+        with traced_run(model, batch, loss, observer=observer, prepare=prepare, execution=execution) as done:
             return done.graph
 
     try:

@@ -42,11 +42,6 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor) or transformed)
 
 
-def is_known_scalar(tensor: Tensor) -> bool:
-    with untraced():
-        return not tensor.ndim and has_values(tensor)
-
-
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor of which this one is a view."""
     return tensor._base

@@ -12,7 +12,7 @@ from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.results import Severity
 from gainstage.checkup.sample_axis import AxisFollower, Track
 from gainstage.checkup.suspicions import Suspicion
-from gainstage.graph import Input, Move, Node, Product, Recurrent, Reduce, Shape
+from gainstage.graph import Convolution, Input, Move, Node, Product, Recurrent, Reduce, Shape
 
 
 def find(evidence: Evidence) -> Suspicion | None:
@@ -54,6 +54,9 @@ def _severity(evidence: Evidence, node: Node, shape: Shape) -> Severity:
     # Attention over a bare matrix may be meant for one set or sequence.
     if isinstance(node.op, Reduce) or (isinstance(node.op, Product) and _is_unbatched(evidence, shape)):
         return "warning"
+    # Images have no sequence that could come first.
+    if len(shape) == 4 and _is_convolved(evidence, shape):
+        return "error"
     if len(shape) < 2 or shape[1] < 2:
         return "error" if len(shape) > 1 and not isinstance(node.op, Recurrent | Product) else "note"
     second = AxisFollower(evidence, shape, 1)
@@ -62,6 +65,11 @@ def _severity(evidence: Evidence, node: Node, shape: Shape) -> Severity:
         return "error"
     # With an output for each step, the second axis would do as the batch, and only the sizes give a hint.
     return "warning" if shape[0] < shape[1] else "note"
+
+
+def _is_convolved(evidence: Evidence, shape: Shape) -> bool:
+    layers = evidence.anatomy.layers.values()
+    return any(isinstance(layer.node.op, Convolution) and layer.signal.shape == shape for layer in layers)
 
 
 def _is_unbatched(evidence: Evidence, shape: Shape) -> bool:

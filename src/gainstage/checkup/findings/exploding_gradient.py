@@ -12,14 +12,15 @@ import math
 from gainstage.checkup.backflow import gradient_drift, gradient_growth
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded
-from gainstage.graph import Recurrent
+from gainstage.graph import Parameter, Recurrent
 
 _EXPLAINS = frozenset(["update-ratio"])
 _LIMITS, _IN_A_STREAM, _IN_TIME = (200.0, 5e3), (1e5, 1e8), (100.0, 1e3)
+_STEEP, _RADIUS = 8.0, 4.0
 
 
 def find(evidence: Evidence) -> Suspicion | None:
-    return _through_time(evidence) or _through_depth(evidence)
+    return _through_time(evidence) or _by_its_radius(evidence) or _through_depth(evidence)
 
 
 def _through_depth(evidence: Evidence) -> Suspicion | None:
@@ -30,11 +31,39 @@ def _through_depth(evidence: Evidence) -> Suspicion | None:
     # Batch norm raises the gradient in every fresh residual network, and those train.
     in_stream = any(step.kind == "residual" for step in evidence.spine.steps)
     severity = graded(total, *(_IN_A_STREAM if in_stream else _LIMITS))
-    if not severity or len(layers) < 8 or evidence.mostly_trained:
+    factor = total ** (1 / max(len(layers) - 1, 1))
+    if (
+        not severity
+        or len(layers) < (4 if factor > _STEEP and not in_stream else 8)
+        or evidence.mostly_trained
+    ):
         return None
-    factor = total ** (1 / (len(layers) - 1))
     return gradient_drift(
         evidence, layers, severity, factor, total, f"grows {factor:.3g}x", f"{total:.3g} times"
+    )
+
+
+def _by_its_radius(evidence: Evidence) -> Suspicion | None:
+    """For a cell or a packed sequence, and for gates so saturated that no growth is left to measure."""
+    radii = {}
+    for node in evidence.graph:
+        for cell in node.op.cells if isinstance(node.op, Recurrent) else ():
+            matrix = evidence.graph[cell.hidden_weight]
+            if isinstance(matrix.op, Parameter) and matrix.op.name in evidence.values:
+                radii[matrix.op.name] = evidence.values[matrix.op.name].std * math.sqrt(matrix.shape[-1])
+    names = [name for name, radius in radii.items() if radius > _RADIUS and name not in evidence.trained]
+    if not names:
+        return None
+    node = evidence.weights[names[0]]
+    return Suspicion(
+        "warning",
+        node,
+        f"{names[0]} has a spectral radius of about {radii[names[0]]:.2g}, so the state is chaotic.",
+        f"Start the recurrent weights orthogonal, or {MEND}.",
+        measured={"radius": radii[names[0]]},
+        expected={"radius": 1.0},
+        repairs=[Repair(name, "restart") for name in evidence.graph.parameters_at(node)],
+        explains=_EXPLAINS,
     )
 
 

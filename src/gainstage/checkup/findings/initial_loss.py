@@ -10,13 +10,14 @@ Start the head small, and its bias at the prior: ln(p/(1 − p)), or the targets
 import math
 import statistics
 
-from gainstage.anatomy import Layer
+from gainstage.anatomy import Layer, criterion_of
+from gainstage.anatomy.sums import as_sum
 from gainstage.checkup.drifts import is_evaluating_fresh
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.probes import Probe
 from gainstage.checkup.scales import found_std, oversize, sizing_name, wanted_std
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion, graded, pasteable
-from gainstage.graph import Loss, Softmax
+from gainstage.graph import Loss, Node, Softmax
 
 _EXPLAINS = frozenset(["vanishing-gradient", "exploding-gradient", "update-ratio"])
 _EXCESS = (3.0, 100.0)
@@ -28,16 +29,25 @@ def find(evidence: Evidence) -> Suspicion | None:
         return None
     for node, loss in evidence.criteria:
         probe, prediction = evidence.measured.probes.get(node.id), evidence.graph[node.inputs[0]]
-        feed = evidence.feed(prediction)
-        if not (probe and feed.layer and probe.mean_loss is not None and math.isfinite(probe.mean_loss)):
+        if not (probe and probe.mean_loss is not None and math.isfinite(probe.mean_loss)):
             continue
-        if loss.expects in ("class logits", "log-probabilities"):
-            found = _overconfident(evidence, feed.layer, probe, prediction.shape[loss.axis])
+        feed = evidence.feed(prediction)
+        # A prediction may be a sum or an average of what the last layer puts out.
+        before = (at for at in reversed(evidence.anatomy.layers.values()) if at.node.id < node.id)
+        head = feed.layer or next((at for at in before if at.node.id in evidence.judged), None)
+        if head is None:
+            found = _loud_tables(evidence, prediction, loss)
+        elif not (feed.layer or oversize(evidence, head) > 2):
+            continue
+        elif loss.expects in ("class logits", "log-probabilities"):
+            found = _overconfident(evidence, head, probe, prediction.shape[loss.axis])
+        elif not feed.layer:
+            continue
         elif loss.expects == "values":
-            found = _off_target(evidence, feed.layer, feed.biases, loss)
+            found = _off_target(evidence, head, prediction, loss)
         else:
-            found = _binary(evidence, feed.layer, feed.biases, loss, probe.mean_loss)
-        if found and not evidence.is_trained(feed.layer):
+            found = _binary(evidence, head, feed.biases, loss, probe.mean_loss)
+        if found and not evidence.is_trained(head) and found.where not in evidence.trained:
             return found
     return None if evidence.criteria else _without_criterion(evidence)
 
@@ -51,7 +61,9 @@ def _logits(evidence: Evidence, head: Layer) -> tuple[float, float]:
 def _too_large(evidence: Evidence, head: Layer, told: str, excess: float, times: float) -> Suspicion | None:
     """The head is blamed for outputs that are `times` too large."""
     name, std = sizing_name(head), found_std(evidence, head)
-    severity = graded(excess, *_EXCESS)
+    # A cosine head has the scale that its author wrote, whatever its weight holds.
+    free = head.weights[0].normalised and not head.weights[0].magnitude
+    severity = None if free else graded(excess, *_EXCESS)
     biases = [found[0]] if (found := evidence.anatomy.biases.get(head)) else []
     if loud := [bias for bias in biases if evidence.values[bias].std > _logits(evidence, head)[1] / 2]:
         name, std, repairs = loud[0], evidence.values[loud[0]].std, [Repair(loud[0], "set", 0.0)]
@@ -111,16 +123,22 @@ def _binary(evidence: Evidence, head: Layer, biases: list[str], loss: Loss, valu
     )
 
 
-def _off_target(evidence: Evidence, head: Layer, biases: list[str], loss: Loss) -> Suspicion | None:
-    if not loss.target_std or loss.samples < 2:
+def _off_target(evidence: Evidence, head: Layer, prediction: Node, loss: Loss) -> Suspicion | None:
+    if not loss.target_std or loss.samples < 2 or not (sketch := evidence.sketch_of(prediction)):
         return None
-    mean, rms = _logits(evidence, head)
     centre, spread = statistics.fmean(loss.target_mean), statistics.fmean(loss.target_std)
-    size = max(math.hypot(centre, spread), 0.5)
+    size, rms = max(math.hypot(centre, spread), 0.5), sketch.rms
     if rms > 6 * size and found_std(evidence, head) > 2 * wanted_std(evidence, head):
         told = f"Predictions start with rms {rms:.3g}, and the targets have {math.hypot(centre, spread):.3g}."
         return _too_large(evidence, head, told, rms / size / 2, 2 * rms / size)
-    if abs(centre - mean) < max(20.0, 5 * spread) or loss.samples < 8:
+    total = as_sum(evidence.graph, prediction, ())
+    if total is None or loss.samples < 8:
+        return None
+    biases = [bias for bias in evidence.feed(prediction).biases if total.parameters.get(bias)]
+    # The product's own mean is small beside the distances that matter, until the model is trained.
+    terms = total.parameters.keys() & evidence.values
+    mean = total.constant + sum(total.parameters[name] * evidence.values[name].mean for name in terms)
+    if abs(centre - mean) < max(20.0, 5 * spread):
         return None
     return Suspicion(
         "warning",
@@ -130,16 +148,47 @@ def _off_target(evidence: Evidence, head: Layer, biases: list[str], loss: Loss) 
         biases[0] if biases else sizing_name(head),
         {"mean": mean},
         {"mean": centre},
-        [Repair(name, "set", centre) for name in biases[:1]],
+        [
+            Repair(name, "set", evidence.values[name].mean + (centre - mean) / total.parameters[name])
+            for name in biases[:1]
+        ],
+        _EXPLAINS,
+    )
+
+
+def _loud_tables(evidence: Evidence, prediction: Node, loss: Loss) -> Suspicion | None:
+    """With no layer, as in matrix factorisation, the embeddings alone set the size of the prediction."""
+    sketch, tables = evidence.sketch_of(prediction), list(evidence.weights)
+    usual = max(statistics.fmean(loss.target_std or [1.0]), 1.0) if loss.expects == "values" else 1.0
+    if not (tables and sketch and sketch.signal and sketch.signal > 4 * usual):
+        return None
+    name = max(tables, key=lambda table: evidence.values[table].norm)
+    return Suspicion(
+        "warning",
+        evidence.weights[name],
+        f"Predictions start with std {sketch.signal:.3g}, from embeddings such as {name}, with std "
+        f"{evidence.values[name].std:.3g}.",
+        f"Start the embeddings small, or {MEND}.",
+        name,
+        {"std": sketch.signal},
+        {"std": usual},
+        [Repair(table, "restart") for table in tables],
         _EXPLAINS,
     )
 
 
 def _without_criterion(evidence: Evidence) -> Suspicion | None:
-    """With a loss written by hand, or none, only a head far too large for any loss can be judged."""
+    """With a loss written by hand, or none, only a distance, or a head too large for any loss, is judged."""
     step = evidence.spine.head
     if step is None or (head := step.layer) is None:
         return None
+    loss, steps = criterion_of(evidence.graph, head) or (None, [])
+    if (
+        loss
+        and not evidence.is_trained(head)
+        and (found := _off_target(evidence, head, [head.node, *steps][-1], loss))
+    ):
+        return found
     rms, times = _logits(evidence, head)[1], oversize(evidence, head)
     classifies = evidence.anatomy.sinks[head.node].kind == "softmax" or any(
         isinstance(node.op, Softmax) for node in evidence.downstream(head.node)

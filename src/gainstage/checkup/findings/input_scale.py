@@ -12,10 +12,25 @@ import math
 from torch import Tensor
 
 from gainstage.anatomy import Layer
+from gainstage.anatomy.walks import is_affine
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.statistics import Stats
 from gainstage.checkup.suspicions import SYMPTOMS, Suspicion
-from gainstage.graph import Constant, Dropout, Gather, Input, Move, Node, Norm, Pointwise, Recurrent
+from gainstage.graph import (
+    Add,
+    Concat,
+    Constant,
+    Dropout,
+    Gather,
+    Graph,
+    Input,
+    Move,
+    Multiply,
+    Node,
+    Norm,
+    Pointwise,
+    Recurrent,
+)
 
 _LARGE, _SMALL, _LOPSIDED = 20.0, 5e-3, 50.0
 _STANDARDISE = "Standardise the data: (x - x.mean()) / x.std(), with the training set's figures."
@@ -26,17 +41,27 @@ def find(evidence: Evidence) -> Suspicion | None:
         layer = evidence.anatomy.layers.get(node.id)
         if layer or isinstance(node.op, Recurrent):
             signal = layer.signal if layer else evidence.graph[node.inputs[0]]
-            if found := _judge(evidence, node, signal, layer):
-                return found
+            for part in _side_by_side(evidence.graph, signal):
+                if found := _judge(evidence, node, part, layer):
+                    return found
     return None
 
 
+def _side_by_side(graph: Graph, signal: Node) -> list[Node]:
+    """The parts of a signal, such as raw columns beside an embedding."""
+    joined = signal
+    while isinstance(joined.op, Move | Dropout):
+        joined = graph[joined.inputs[0]]
+    return graph.signals(joined) if isinstance(joined.op, Concat) else [signal]
+
+
 def _judge(evidence: Evidence, node: Node, signal: Node, layer: Layer | None) -> Suspicion | None:
-    source, slope = signal, 1.0
-    while isinstance(source.op, Move | Gather | Dropout | Pointwise):
+    graph, source, slope, by_tensor = evidence.graph, signal, 1.0, False
+    while isinstance(source.op, Move | Gather | Dropout | Pointwise) or _by_constants(graph, source):
         if isinstance(source.op, Pointwise):
             slope *= source.op.curve.slope or math.nan
-        source = evidence.graph[source.inputs[0]]
+        by_tensor = by_tensor or isinstance(source.op, Add | Multiply)
+        source = next(iter(graph.signals(source)), graph[source.inputs[0]])
     if isinstance(source.op, Constant) and source.op.mean > _LARGE and source is signal:
         return _suspicion(
             node, "The input", f"has mean {source.op.mean:.3g}", _STANDARDISE, source.op.square**0.5
@@ -45,11 +70,12 @@ def _judge(evidence: Evidence, node: Node, signal: Node, layer: Layer | None) ->
     sketch = evidence.sketch_of(signal)
     if not (isinstance(source.op, Input) and values and values.finite and values.std and sketch):
         return None
-    name, untouched = f"The input `{source.op.name}`", slope == 1 and not isinstance(signal.op, Pointwise)
-    rms, std = values.rms if untouched else sketch.rms, values.std * abs(slope)
+    untouched = slope == 1 and not by_tensor and not isinstance(signal.op, Pointwise)
+    name = f"The input `{source.op.name}`" + ("" if untouched else ", as the model scales it,")
+    rms, std = values.rms if untouched else sketch.rms, sketch.rms if by_tensor else values.std * abs(slope)
     tensors = dict(reversed(evidence.subject.batch.named_tensors(evidence.subject.model)))
     found = None
-    if untouched and (feature := _drowning_feature(tensors[source.op.name], layer)):
+    if untouched and (feature := _drowning_feature(tensors[source.op.name], signal, layer)):
         index, size, usual = feature
         told = f"has rms {size:.3g} in feature {index}, and about {usual:.3g} in the others"
         found = _suspicion(node, name, told, "Standardise each feature: (x - x.mean(0)) / x.std(0).", size)
@@ -62,6 +88,10 @@ def _judge(evidence: Evidence, node: Node, signal: Node, layer: Layer | None) ->
         told = f"has std {std:.3g}" + (", like pixels divided by 255 twice" if twice else "")
         found = _suspicion(node, name, told, "Divide the pixels by 255 once." if twice else _STANDARDISE, std)
     return found if found and not _is_allowed_for(evidence, node, rms) else None
+
+
+def _by_constants(graph: Graph, node: Node) -> bool:
+    return isinstance(node.op, Add | Multiply) and is_affine(graph, node) and not graph.is_learned(node)
 
 
 def _is_quiet_wave(evidence: Evidence, node: Node, values: Stats) -> bool:
@@ -77,11 +107,11 @@ def _is_allowed_for(evidence: Evidence, node: Node, rms: float) -> bool:
     return bool(extreme and probe and probe.sketch and 0.3 < probe.sketch.rms < 2 and probe.sketch.signal)
 
 
-def _drowning_feature(tensor: Tensor, layer: Layer | None) -> tuple[int, float, float] | None:
+def _drowning_feature(tensor: Tensor, signal: Node, layer: Layer | None) -> tuple[int, float, float] | None:
     axis = layer.input_axes[0] if layer and layer.input_axes else -1
     if tensor.ndim < max(-axis, 2) or tensor.shape[axis] < 3 or tensor.is_sparse:
         return None
-    if layer and layer.signal.shape[axis] != tensor.shape[axis]:
+    if layer and signal.shape[axis:][:1] != (tensor.shape[axis],):
         return None
     columns = tensor.detach()[:64].movedim(axis, 0).flatten(1).float()
     sizes = (columns.norm(dim=1) / math.sqrt(columns.shape[1])).cpu()

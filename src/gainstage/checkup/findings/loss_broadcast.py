@@ -21,7 +21,11 @@ def find(evidence: Evidence) -> Suspicion | None:
             prediction, target = sorted(evidence.graph.inputs(node), key=lambda source: source.static)
             count = math.prod(target.shape)
             pairs = math.prod(map(max, zip_longest(prediction.shape[::-1], target.shape[::-1], fillvalue=1)))
-            if math.prod(prediction.shape) == count < pairs:
+            # Unreduced pairs within each sample are meant, as in quantile regression.
+            within = (
+                len(prediction.shape) == len(target.shape) > 2 and prediction.shape[0] == target.shape[0] > 1
+            )
+            if math.prod(prediction.shape) == count < pairs and not (within and node.shape):
                 layer = evidence.feed(prediction).layer
                 return Suspicion(
                     "error",

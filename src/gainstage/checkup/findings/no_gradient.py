@@ -1,9 +1,10 @@
 """The path from a trainable weight to the loss is cut, so the weight will never move.
 
-The cut may be a `detach`, a reentrant checkpoint whose inputs need no gradient, a softmax or norm over an
-axis of size 1, a step function, a zero layer before ReLU, or two zeros that each wait for the other, as when
-both LoRA factors are zero. A single zero that gets a gradient is fine. Where zeros hide each other, as in
-adaLN-Zero, they are nudged for a few further passes and put back.
+The cut may be a `detach`, an `argmax`, an `item` or a distribution's `sample`, a reentrant checkpoint whose
+inputs need no gradient, a softmax or norm over an axis of size 1, a step function, a zero layer before ReLU,
+or two zeros that each wait for the other, as when both LoRA factors are zero. A single zero that gets a
+gradient is fine. Where zeros hide each other, as in adaLN-Zero, they are nudged for a few further passes and
+put back.
 
 Mend the line that is named, or draw one of the zero weights.
 """
@@ -18,7 +19,7 @@ from gainstage.checkup.results import Severity
 from gainstage.checkup.suspicions import MEND, SYMPTOMS, Suspicion
 from gainstage.checkup.updates import held_by
 from gainstage.checkup.zeros import zero_factors
-from gainstage.graph import Add, Detach, Gather, Node, Norm, Opaque, Pointwise, Softmax
+from gainstage.graph import Add, Detach, Dropout, Gather, Input, Node, Norm, Opaque, Pointwise, Softmax
 
 _EXPLAINS = frozenset(["vanishing-gradient", "update-ratio"])
 _MOST_SEARCHES = 8
@@ -34,7 +35,8 @@ def find(evidence: Evidence) -> Suspicion | None:
     found = _lone_axis(evidence, bool(starved)) if trainable else None
     if found or not starved:
         return found
-    found = _stuck_zero(evidence, starved) or _unrecorded(evidence, starved) or _blocked(evidence, starved)
+    searches = _stuck_zero, _unrecorded, _blocked, _decided
+    found = next(filter(None, (search(evidence, starved) for search in searches)), None)
     count = (
         f" In all, {len(starved)} of {len(trainable)} weights get no gradient." if len(starved) > 1 else ""
     )
@@ -132,7 +134,7 @@ def _blocked(evidence: Evidence, starved: list[str]) -> Suspicion | None:
         for node in evidence.downstream(evidence.weights[name]):
             if node in learning or _is_straight_through(evidence, node):
                 break
-            if (missing and _detaches(node)) or (not missing and _is_flat(node)):
+            if _detaches(node, missing) or (not missing and _is_flat(node)):
                 # What feeds no later weight and leaves others learning is a teacher or a target.
                 feeds = node.id not in evidence.judged or any(
                     at in learning for at in evidence.downstream(node)
@@ -140,15 +142,36 @@ def _blocked(evidence: Evidence, starved: list[str]) -> Suspicion | None:
                 sidelined = node.id not in evidence.judged and evidence.weights[name].id in evidence.judged
                 if sidelined:
                     continue
-                return Suspicion(
-                    "error" if feeds or not learning else "note",
-                    node,
-                    f"`{node.call}` passes no gradient back, and every path from {name} to the loss "
-                    "goes through it.",
-                    f"Remove this `{node.call}`, or freeze what comes before it with requires_grad_(False).",
-                    explains=_EXPLAINS if missing else SYMPTOMS,
+                severity: Severity = "error" if feeds or not learning else "note"
+                return _cut(
+                    severity, _flattest_step(evidence, node), name, _EXPLAINS if missing else SYMPTOMS
                 )
     return None
+
+
+def _decided(evidence: Evidence, starved: list[str]) -> Suspicion | None:
+    """Only indices or Python numbers are left of the input. For a teacher beside it, that would be fine."""
+    graph = evidence.graph
+    inputs = [node.id for node in graph.nodes if isinstance(node.op, Input)]
+    blind = inputs and evidence.judged and evidence.judged.isdisjoint(inputs)
+    if not (blind or (evidence.measured.loss and not evidence.measured.gradients)):
+        return None
+    for name in starved[::-1][:_MOST_SEARCHES]:
+        cuts = [
+            node for node in evidence.downstream(evidence.weights[name]) if node.op == Detach(discrete=True)
+        ]
+        if cuts:
+            return _cut("error", max(cuts, key=lambda node: node.id), name, _EXPLAINS)
+    return None
+
+
+def _cut(severity: Severity, node: Node, name: str, explains: frozenset[str]) -> Suspicion:
+    message = (
+        f"`{node.call}` passes no gradient back, and every path from {name} to the loss goes through it."
+    )
+    instead = "Draw with rsample()" if node.call == "normal" else f"Remove this `{node.call}`"
+    fix = f"{instead}, or freeze what comes before it with requires_grad_(False)."
+    return Suspicion(severity, node, message, fix, explains=explains)
 
 
 def _is_straight_through(evidence: Evidence, node: Node) -> bool:
@@ -156,13 +179,30 @@ def _is_straight_through(evidence: Evidence, node: Node) -> bool:
     return isinstance(node.op, Detach) and evidence.graph[node.inputs[0]].op == Add((1.0, -1.0))
 
 
-def _detaches(node: Node) -> bool:
-    return isinstance(node.op, Detach) or (isinstance(node.op, Opaque) and node.call == "tensor")
+def _detaches(node: Node, missing: bool) -> bool:
+    """A draw passes back zeros, and the others nothing at all."""
+    if node.op == Detach():
+        return missing or node.call not in ("detach", "data")
+    return missing and isinstance(node.op, Opaque) and node.call == "tensor"
 
 
 def _is_flat(node: Node) -> bool:
     """A step function, or a product with zero."""
+    return node.op == Dropout(1.0, active=True) or _sloping_share(node) < 0.1
+
+
+def _sloping_share(node: Node) -> float:
     if not isinstance(node.op, Pointwise):
-        return False
+        return 1.0
     z = np.linspace(-3.01, 3.02, 64)
-    return bool(np.mean(node.op.curve(z + 1e-3) == node.op.curve(z)) > 0.9)
+    return float(np.mean(node.op.curve(z + 1e-3) != node.op.curve(z)))
+
+
+def _flattest_step(evidence: Evidence, node: Node) -> Node:
+    """Of the functions that a `Pointwise` has absorbed, the one that did most to make it flat."""
+    if not isinstance(node.op, Pointwise):
+        return node
+    earlier = evidence.graph.nodes[node.inputs[0] : node.id + 1]
+    steps = [at for at in earlier if isinstance(at.op, Pointwise) and at.inputs[0] == node.inputs[0]]
+    shares = np.array([1.0, *map(_sloping_share, steps)]) + 0.01
+    return steps[int(np.argmax(shares[:-1] / shares[1:]))]

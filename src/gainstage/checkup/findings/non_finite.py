@@ -13,7 +13,7 @@ import torch
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.origins import Origin
 from gainstage.checkup.suspicions import Suspicion
-from gainstage.graph import Add
+from gainstage.graph import Add, Loss
 
 _HEADROOM = 4
 
@@ -80,6 +80,8 @@ def _explained(origin: Origin) -> tuple[str, str]:
                 f"The forward pass is finite, but the derivative of {call} is not.",
                 f"Keep the input of {call} away from 0, by adding or clamping to 1e-6.",
             )
+    if origin.nan and isinstance(origin.node.op, Loss):
+        return f"{call} makes NaN of finite values.", "Look for a batch in which every target is ignored."
     singular = origin.node.call.startswith(("log", "div", "rdiv", "sqrt", "rsqrt", "recip", "a", "pow"))
     if (
         singular

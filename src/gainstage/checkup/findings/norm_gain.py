@@ -30,7 +30,9 @@ def find(evidence: Evidence) -> Suspicion | None:
     right = (1 - use.offset) / use.factor
     form = f"The norm multiplies by {use.offset:g} + w, so its" if use.offset else "Its"
     return Suspicion(
-        "error" if rms < _FAINT and len(names) > 1 else "warning",
+        "error"
+        if (rms < _FAINT and len(names) > 1) or not (rms or evidence.has_gradient(name))
+        else "warning",
         use.node,
         f"{name} is a norm's gain. {form} effective gain has mean {mean:.3g} and rms {rms:.3g}, "
         f"where it should be 1.{and_others(names)}",

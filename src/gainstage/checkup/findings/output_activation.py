@@ -8,13 +8,17 @@ gradient. `nll_loss` wants log-probabilities, and falls without bound on anythin
 Pass the last layer's output to the loss as it is.
 """
 
+import numpy as np
+
 from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.results import Severity
 from gainstage.checkup.suspicions import Suspicion
 from gainstage.graph import Dropout, Gather, Loss, Move, Node, Pointwise, Softmax
+from gainstage.theory.curves import SIGMOID
 
 _EXPLAINS = frozenset(["initial-loss", "saturated-units", "dead-units", "vanishing-gradient", "update-ratio"])
 _NARROWEST_CAP = 6.0
+_SPAN = np.linspace(-6, 6, 7)
 
 
 def find(evidence: Evidence) -> Suspicion | None:
@@ -37,6 +41,36 @@ def find(evidence: Evidence) -> Suspicion | None:
                 f"Remove the {name} from the model, and apply it only when predicting.",
                 explains=_EXPLAINS,
             )
+    return _applied_twice(evidence)
+
+
+def _applied_twice(evidence: Evidence) -> Suspicion | None:
+    """Two softmaxes or two sigmoids after the last weight, as with a loss that is written by hand."""
+    graph = evidence.graph
+    for node in graph.nodes:
+        source = graph[node.inputs[0]] if isinstance(node.op, Softmax | Pointwise) else None
+        if source is None or source.id not in evidence.judged or evidence.anatomy.sinks.feeds_weights(source):
+            continue
+        while isinstance(source.op, Move):
+            source = graph[source.inputs[0]]
+        if isinstance(node.op, Softmax) and isinstance(source.op, Softmax) and not source.op.log:
+            name, place = (
+                "softmax",
+                source if source.shape[source.op.axis] == node.shape[node.op.axis] else None,
+            )
+        elif isinstance(node.op, Pointwise) and np.allclose(
+            node.op.curve(_SPAN), SIGMOID(SIGMOID(_SPAN)), atol=1e-4
+        ):
+            # The chain of functions is one node, and its first step is the model's own.
+            name, place = (
+                "sigmoid",
+                next(at for at in evidence.downstream(graph[node.inputs[0]]) if isinstance(at.op, Pointwise)),
+            )
+        else:
+            continue
+        if place:
+            message = f"The output passes through {name} twice, so no prediction can be confident."
+            return Suspicion("error", place, message, f"Remove one {name}.", explains=_EXPLAINS)
     return None
 
 
@@ -52,7 +86,7 @@ def _squashing(node: Node, loss: Loss) -> tuple[str, Severity] | None:
     if not isinstance(node.op, Pointwise) or node.op.curve.slope is not None:
         return None
     curve = node.op.curve
-    if curve.bounded and abs(curve.at(100) - curve.at(-100)) < _NARROWEST_CAP:
+    if curve.bounded and np.ptp(curve.values) < _NARROWEST_CAP:
         return curve.name, "error"
     if curve.rectifies:
         return curve.name, "error" if abs(curve.at(-12)) < 0.01 else "warning"

@@ -72,7 +72,10 @@ def _carries(evidence: Evidence, node: Node) -> bool:
     """The activation hands on a signal, and is neither a gate nor a probability that the loss will judge."""
     sink = evidence.anatomy.sinks[node]
     judged = sink.kind == "output" and any(loss.expects == "probabilities" for _, loss in evidence.criteria)
-    return node.id in evidence.judged and sink.kind not in ("product", "modulation") and not judged
+    in_model = node.id <= max(evidence.graph.outputs, default=node.id)
+    return (
+        in_model and node.id in evidence.judged and sink.kind not in ("product", "modulation") and not judged
+    )
 
 
 def _large_bias(evidence: Evidence, feed: Feed) -> str | None:

@@ -75,6 +75,10 @@ def _parameter_fault(evidence: Evidence, name: str, stats: Stats) -> str | None:
         return "NaN" if values.isnan().any() else "infinity" if evidence.is_trainable(name) else None
     if stats.max_abs < _TINY:
         return f"nothing above {stats.max_abs:.1e}"
+    heads = (bias for layer, (bias, _) in evidence.anatomy.biases.items() if evidence.is_output(layer))
+    # The last bias holds the targets' mean, which may be a price.
+    if stats.max_abs < _HUGE and name in heads:
+        return None
     # A draw that is merely huge is a fault of scale.
     drawn = stats.std > 0 and float(values.median()) > stats.max_abs / 100 and stats.max_abs < 1e25
     return None if drawn or not evidence.is_trainable(name) else f"values up to {stats.max_abs:.1e}"

@@ -17,6 +17,8 @@ from gainstage.checkup.suspicions import Suspicion, graded
 
 _TOO_MUCH, _TOO_MUCH_IF_PLAIN = (0.5, 1.5), (0.3, 1.5)
 _TOO_LITTLE, _TOO_LITTLE_IF_PLAIN = (1e-5, 1e-6), (1e-6, 1e-8)
+_MOSTLY = 0.9
+_WIDEN = "Keep the weights in float32, where small steps are not rounded away, and use autocast."
 
 
 def find(evidence: Evidence) -> Suspicion | None:
@@ -41,6 +43,23 @@ def _starts_faint(evidence: Evidence, name: str) -> bool:
     return bool(faint and evidence.ends_a_side_path(evidence.weights[name]))
 
 
+def _rounded_away(evidence: Evidence, kind: str, rate: float, names: list[str]) -> Suspicion | None:
+    """The few values near zero still move, and make the ratio look fine."""
+    steps = evidence.measured.updates
+    # A table's rows move only when they are looked up.
+    halved = [
+        name for name in names if evidence.parameters[name].itemsize == 2 and name in evidence.anatomy.applied
+    ]
+    still = {name: steps[name].zeros / steps[name].size for name in halved}
+    if not still or (share := statistics.median_low(still.values())) < _MOSTLY:
+        return None
+    name = next(name for name in still if still[name] == share)
+    message = f"One step of {kind} at a learning rate of {rate:.3g} is rounded away in {share:.0%} of {name}."
+    return Suspicion(
+        "warning", evidence.weights[name], message, _WIDEN, name, {"unmoved": share}, {"unmoved": 0.0}
+    )
+
+
 def _judge(
     evidence: Evidence, kind: str, group: dict[str, Any], ratios: dict[str, float]
 ) -> Suspicion | None:
@@ -53,13 +72,15 @@ def _judge(
         ratio, severity = most, graded(most, *(_TOO_LITTLE if adaptive else _TOO_LITTLE_IF_PLAIN))
         if severity and not adaptive and evidence.mostly_trained:
             return None
+        if not severity:
+            return _rounded_away(evidence, kind, rate, list(ratios))
     if not severity:
         return None
     name = next(name for name in ratios if ratios[name] == ratio)
     aim = 2e-2 if adaptive else 1e-3
     fix = f"Set the learning rate near {rate * aim / ratio:.0e}." if ratio else "Raise the learning rate."
     if evidence.parameters[name].dtype.itemsize == 2 and ratio < aim:
-        fix = "Keep the weights in float32, where small steps are not rounded away, and use autocast."
+        fix = _WIDEN
     return Suspicion(
         severity,
         evidence.weights[name],

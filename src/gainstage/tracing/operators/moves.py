@@ -167,6 +167,12 @@ def detach(graph: Builder, call: Call) -> Node:
     return graph.add(Detach(), (graph.node(call.first),), call.shape)
 
 
+@lowers("normal bernoulli poisson")
+def sample(graph: Builder, call: Call) -> Node:
+    source = next(node for operand in call.operands if (node := graph.tracked(operand)))
+    return graph.add(Detach(), (source,), call.shape)
+
+
 @lowers("dropout dropout1d dropout2d dropout3d feature_dropout alpha_dropout feature_alpha_dropout")
 def dropout(graph: Builder, call: Call) -> Node:
     # Alpha dropout keeps the mean and variance as they were.

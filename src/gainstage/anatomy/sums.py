@@ -1,0 +1,74 @@
+"""A prediction as a sum of terms, so that a bias can be set to move it by a known amount."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from gainstage.anatomy.walks import is_affine
+from gainstage.graph import Add, Choose, Concat, Constant, Graph, Multiply, Node, Parameter, Pointwise, Reduce
+
+
+@dataclass
+class Sum:
+    """`constant`, plus multiples of `parameters`, by name, and of learned `signals`, by node."""
+
+    constant: float = 0.0
+    parameters: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    signals: dict[int, float] = field(default_factory=dict)
+
+
+def as_sum(graph: Graph, total: Node, path: Container[Node]) -> Sum | None:
+    """The terms of a node's mean, or None if one comes from the data or differs from unit to unit.
+
+    Where results lie side by side, the one on `path` counts.
+    """
+    found, factors, waiting = Sum(), {total.id: 1.0}, [-total.id]
+    while waiting:
+        node = graph[-heapq.heappop(waiting)]
+        factor = factors[node.id]
+        if isinstance(node.op, Parameter):
+            found.parameters[node.op.name] += factor
+        elif (value := _one_value(node)) is not None:
+            found.constant += factor * value
+        elif (terms := _terms(graph, node, path)) is None:
+            if node.static or not graph.is_learned(node):
+                return None
+            found.signals[node.id] = factor
+        else:
+            found.constant += factor * node.op.curve.at(0) if isinstance(node.op, Pointwise) else 0.0
+            for source, coefficient in terms:
+                if source.id not in factors:
+                    heapq.heappush(waiting, -source.id)
+                factors[source.id] = factors.get(source.id, 0.0) + factor * coefficient
+    return found
+
+
+def _one_value(node: Node) -> float | None:
+    uniform = isinstance(node.op, Constant) and math.isclose(node.op.mean**2, node.op.square, rel_tol=1e-4)
+    return node.op.mean if uniform and isinstance(node.op, Constant) else None
+
+
+def _terms(graph: Graph, node: Node, path: Container[Node]) -> list[tuple[Node, float]] | None:
+    sources = graph.inputs(node)
+    match node.op:
+        case Add(coefficients):
+            return list(zip(sources, coefficients, strict=True))
+        case Pointwise(curve):
+            return None if curve.slope is None else [(sources[0], curve.slope)]
+        case Reduce("sum", count=count):
+            return [(sources[0], count)]
+        case Reduce("mean" | "max"):
+            return [(sources[0], 1.0)]
+        case Concat() | Choose():
+            return [(source, 1.0) for source in sources if source in path][:1] or None
+        case Multiply():
+            # A mask of zeros and ones lets some of its other factor through as it is.
+            masks = [source for source in sources if _is_mask(source)]
+            return [(source, 1.0) for source in sources if source not in masks] if masks else None
+    return [(sources[0], 1.0)] if is_affine(graph, node) else None
+
+
+def _is_mask(node: Node) -> bool:
+    return isinstance(node.op, Constant) and math.isclose(node.op.mean, node.op.square, rel_tol=1e-4)
