@@ -15,6 +15,7 @@ from gainstage.checkup.evidence import Evidence
 from gainstage.checkup.scales import activation_of, is_sigmoid, restarted
 from gainstage.checkup.spine import Step, Stretch
 from gainstage.checkup.suspicions import RESTART, SYMPTOMS, Suspicion, graded
+from gainstage.graph import Dropout
 
 # What is left of the distance 1 − cosine at a warning. It is a noisy figure, so depth counts as well.
 _SAMPLES, _SAMPLES_IF_DEEP, _TOKENS, _GONE = 1e-3, 0.04, 0.08, 1e-5
@@ -78,11 +79,17 @@ def _has_biases(evidence: Evidence, stretch: Stretch) -> bool:
 def _distances(evidence: Evidence, steps: list[Step], what: str) -> list[tuple[Step, float]]:
     """What is left of the distance along the main path, up to the pooling that averages it away."""
     history: list[tuple[Step, float]] = []
+    mixes = {attention.mix.id for attention in evidence.anatomy.attentions}
     for step in steps:
         if step.sketch.variety is None and history and history[-1][0].sketch.variety is not None:
             break
         cosine = step.sketch.correlation if what == "samples" else step.sketch.position_correlation
-        if cosine is not None and step.nodes[-1].id not in evidence.anatomy.enclosing:
+        # Split into heads, a tensor has other positions than its tokens.
+        in_heads = len(step.probe.shape) > 3 and step.nodes[-1].id in mixes
+        if cosine is not None and not in_heads and step.nodes[-1].id not in evidence.anatomy.enclosing:
             history.append((step, 1 - cosine))
+    # Dropout at the very end sets tokens apart by noise alone.
+    noisy = (at for at, (step, _) in enumerate(history) if isinstance(step.nodes[-1].op, Dropout))
+    history = history[: next((at for at in noisy if at >= max(len(history) - 3, 1)), None)]
     start = min(max((distance for _, distance in history[:3]), default=0.0), 1.0)
     return [(step, distance / start) for step, distance in history] if start > _GONE else []
