@@ -170,3 +170,11 @@ def test_the_smallest_trained_models_are_refused(build, reloaded):
     model = train(build(), 100, lambda parameters: torch.optim.Adam(parameters, 1e-2))
     with pytest.raises(gs.GainstageError, match="look trained"):
         gs.init(copy.deepcopy(model) if reloaded else model, X)
+
+
+def test_a_deep_correction_of_the_input_is_mirrored_and_starts_faint():
+    model = Net(lambda m, x: x - m.noise(x), noise=mlp(16, classes=64))
+    plan = gs.init(model, X)
+    assert {entry.scheme for name, entry in plan.items() if name.endswith("weight")} == {"mirrored"}
+    assert rms(model(X) - X) == pytest.approx(0.1 * rms(X), rel=0.5)
+    assert not gs.check(model, X).findings

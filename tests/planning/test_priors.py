@@ -23,6 +23,7 @@ PREDICTIONS = {
     "dueling": lambda m, x: m.a(x) + (advantage := m.b(x)) - advantage.mean(1, keepdim=True),
     "pooled": lambda m, x: m.a(torch.stack([x, -x, x.flip(1)], 1)).sum(1),
     "beside a kept offset": lambda m, x: m.a(x) + m.offset,
+    "scaled by the data": lambda m, x: m.a(x) * (10 * x.std(1, keepdim=True)) + (x[:, :1] + 303),
     "added to the data": lambda m, x: m.a(x) + (x[:, :1] + 303),
 }
 

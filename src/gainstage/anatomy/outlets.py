@@ -147,7 +147,8 @@ def criterion_of(graph: Graph, layer: Layer) -> tuple[Loss, list[Node]] | None:
                 return node.op, path[1:]
             if written_out := _distance_to_target(graph, node):
                 return written_out, path[1:]
-            if len(paths) < 64 and (len(graph.signals(node)) == 1 or isinstance(node.op, Add)):
+            alone = sum(map(graph.is_learned, graph.signals(node))) == 1
+            if len(paths) < 64 and (alone or isinstance(node.op, Add)):
                 paths.append([*path, node])
     return None
 

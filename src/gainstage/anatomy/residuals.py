@@ -60,6 +60,12 @@ def find_residuals(graph: Graph, layers: Mapping[int, Layer]) -> dict[int, Resid
     return residuals
 
 
+def is_whole_model(graph: Graph, residual: Residual) -> bool:
+    """A deep branch that corrects the input itself, as a denoiser's does, is the model's main path."""
+    alone = len(residual.stream.residuals) == 1 and residual.placement != "adapter"
+    return alone and residual.depth > 3 and not graph.is_learned(residual.skip)
+
+
 def _as_residual(graph: Graph, node: Node, layers: Mapping[int, Layer]) -> Residual | None:
     sides = graph.signals(node)
     if len(sides) != 2 or not (found := _fork(graph, sides, layers)):

@@ -3,7 +3,7 @@
 from gainstage.anatomy.attention import find_attention
 from gainstage.anatomy.layers import Layer, find_layer
 from gainstage.anatomy.outlets import Outlet, OutletFinder
-from gainstage.anatomy.residuals import Residual, find_residuals
+from gainstage.anatomy.residuals import Residual, find_residuals, is_whole_model
 from gainstage.anatomy.sinks import Sinks
 from gainstage.anatomy.uses import Use, UseFinder
 from gainstage.graph import Graph, Parameter
@@ -25,7 +25,10 @@ class Anatomy:
         self.branch_ends: dict[int, Residual] = {end.id: r for r in self.residuals.values() for end in r.ends}
         # Inner branches are found first, and a node belongs to the innermost.
         self.enclosing: dict[int, Residual] = {
-            at: residual for residual in reversed(self.residuals.values()) for at in residual.inside
+            at: residual
+            for residual in reversed(self.residuals.values())
+            if not is_whole_model(graph, residual)
+            for at in residual.inside
         }
         self.attentions = find_attention(graph, self.layers, self.residuals)
         self.sinks = Sinks(graph, self.residuals)

@@ -22,6 +22,7 @@ _GROWN_STATE = 0.15
 _GATE = 0.5
 _STEEP = 0.25
 _MODULATION = 0.01
+_CORRECTION = 0.01
 _SINE_FREQUENCY = 30.0
 _MOST_COORDINATES = 16
 
@@ -163,6 +164,8 @@ class Auto:
         if outlet.role == "output":
             aim = output_aim(self._anatomy, layer)
             return _aim(aim.variance, aim.reason)
+        if outlet.role == "branch end" and outlet.residual:
+            return _aim(_CORRECTION, "corrects the input, and starts by nearly leaving it alone")
         if outlet.role == "adapter out":
             return _aim(0.0, "an adapter starts as no change")
         if outlet.role in ("query", "key") and outlet.attention and not outlet.attention.normalised:

@@ -109,7 +109,7 @@ def _own_obstacle(anatomy: Anatomy, layer: Layer, is_free: Callable[[str], bool]
         return "it is used more than once"
     if len(layer.weights) > 1 or not (weight.whole and weight.in_axes and weight.out_axes):
         return "it is not a plain matrix"
-    if len(outlets) > 1 or outlets[0].role not in ("hidden", "output"):
+    if len(outlets) > 1 or outlets[0].role not in ("hidden", "output", "branch end"):
         return "it does not feed one plain activation"
     if (
         (curve := outlets[0].activation)

@@ -54,6 +54,8 @@ def output_aim(anatomy: Anatomy, layer: Layer) -> Aim:
 
     if loss.expects == "values" and mean.size and not curves:
         aim = _regression(mean, np.array(loss.target_std))
+    elif loss.expects == "values" and not total:
+        aim = Aim(0.1, "small, since the model sets the level of its predictions itself")
     else:
         aim = _classification(layer, loss, mean, squashed=bool(curves))
     return replace(aim, variance=aim.variance / factor**2 / heads, total=total)
