@@ -183,6 +183,13 @@ SOUND = {
     ),
     "clipped ratio": (lambda: mlp(2), X, lambda o, t: (3 * o).exp().clamp(0.8, 1.2).mean()),
     "logged accuracy": (lambda: around(lambda m, h: (h.argmax(1).tolist(), h)[1]), X, by_hand),
+    "mixup": (lambda: around(lambda m, h: 0.7 * h + 0.3 * h.flip(0)), X, by_hand),
+    "frames of clips": (
+        lambda: around(
+            lambda m, h: m.cell(h.view(8, 4, 64))[0].flatten(0, 1), cell=nn.GRU(64, 64, batch_first=True)
+        ),
+        X, by_hand,
+    ),
     "pseudo-labels": (
         lambda: Net(lambda m, x: (m.a(x), m.teacher(x).argmax(1)), a=mlp(2), teacher=mlp(2)),
         X, lambda o, t: F.cross_entropy(*o),

@@ -19,6 +19,7 @@ PREDICTIONS = {
     "unit by unit": lambda m, x: m.a(x) * STDS + MEANS,
     "summed": lambda m, x: m.a(x) + m.b(x) + m.c(x),
     "subtracted": lambda m, x: 3 * (m.a(x) - m.b(x)) + 10,
+    "ensemble": lambda m, x: torch.stack([m.a(x), m.b(x), m.c(x)]).mean(0),
     "shared": lambda m, x: m.a(x) + m.a(x.flip(1)),
     "dueling": lambda m, x: m.a(x) + (advantage := m.b(x)) - advantage.mean(1, keepdim=True),
     "pooled": lambda m, x: m.a(torch.stack([x, -x, x.flip(1)], 1)).sum(1),
@@ -52,12 +53,27 @@ def test_generated_weights_have_the_size_that_their_layer_needs():
     assert model.maker(model.code.weight).std().item() == pytest.approx(1 / 8, rel=0.4)
 
 
-def test_a_meta_model_with_batch_norm_takes_a_real_batch_and_its_prior():
-    def build():
-        return nn.Sequential(nn.Linear(64, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 8))
+def test_a_masked_mean_starts_at_its_targets():
+    model = Net(lambda m, x, mask: (m.a(x)[..., 0] * mask).sum(1) / mask.sum(1), a=mlp(2, classes=1))
+    inputs = X.view(32, 8, 64), torch.arange(8) <= torch.arange(32)[:, None] % 5
+    gs.init(model, inputs, 100 + NOISE[:32, 0], loss=F.mse_loss, seed=0)
+    assert model(*inputs).mean().item() == pytest.approx(100, abs=1)
 
-    with torch.device("meta"):
-        empty = build()
-    for model in (whole := build()), empty:
-        gs.init(model, X, NOISE + 50, loss=F.mse_loss, seed=0, device="cpu")
-    torch.testing.assert_close(empty.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+def test_a_correction_of_a_frozen_model_adds_no_mean_and_keeps_its_zero():
+    model = Net(lambda m, x: m.base(x) + m.extra(x), base=mlp(2).requires_grad_(False), extra=mlp(2))
+    model.base[-1].weight.abs_().mul_(100)
+    gs.init(model, X, model.base(X), loss=F.mse_loss, seed=0)
+    assert not model.extra[-1].bias.any()
+    nn.init.zeros_(model.extra[-1].weight)
+    assert "extra.2.weight" in gs.plan(model, X, X[:, :10].argmax(1), loss=F.cross_entropy).kept
+
+
+@pytest.mark.parametrize(("end", "bias"), [(F.softplus, 100), (F.relu, 100), (torch.exp, 4.6)])
+def test_a_prior_before_a_positive_function_is_kept_and_understood(end, bias):
+    model, target = Net(lambda m, x: end(m.a(x)), a=mlp(2, classes=8)), 100 + NOISE
+    nn.init.constant_(model.a[-1].bias, bias)
+    assert "initial-loss" not in [
+        found.code for found in gs.check(model, X, target, loss=F.mse_loss).findings
+    ]
+    assert "a.2.bias" in gs.plan(model, X, target, loss=F.mse_loss).kept

@@ -14,7 +14,7 @@ from gainstage.anatomy.residuals import Residual
 from gainstage.anatomy.sinks import Sink, Sinks
 from gainstage.anatomy.units import Labels, moved, numbered
 from gainstage.anatomy.walks import before_affine
-from gainstage.graph import Add, Constant, Graph, Loss, Move, Node, Pointwise
+from gainstage.graph import Add, Concat, Constant, Graph, Loss, Move, Node, Pointwise, Reduce
 from gainstage.theory.curves import Curve
 
 LayerRole: TypeAlias = Literal[
@@ -148,7 +148,10 @@ def criterion_of(graph: Graph, layer: Layer) -> tuple[Loss, list[Node]] | None:
             if written_out := _distance_to_target(graph, node):
                 return written_out, path[1:]
             alone = sum(map(graph.is_learned, graph.signals(node))) == 1
-            if len(paths) < 64 and (alone or isinstance(node.op, Add)):
+            pooled = isinstance(node.op, Concat) and all(
+                isinstance(at.op, Reduce) for at in graph.consumers(node)
+            )
+            if len(paths) < 64 and (alone or pooled or isinstance(node.op, Add)):
                 paths.append([*path, node])
     return None
 

@@ -7,7 +7,19 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from gainstage.anatomy.walks import is_affine
-from gainstage.graph import Add, Choose, Concat, Constant, Graph, Multiply, Node, Parameter, Pointwise, Reduce
+from gainstage.graph import (
+    Add,
+    Choose,
+    Concat,
+    Constant,
+    Graph,
+    Move,
+    Multiply,
+    Node,
+    Parameter,
+    Pointwise,
+    Reduce,
+)
 
 
 @dataclass
@@ -64,11 +76,24 @@ def _terms(graph: Graph, node: Node, path: Container[Node]) -> list[tuple[Node, 
         case Concat() | Choose():
             return [(source, 1.0) for source in sources if source in path][:1] or None
         case Multiply():
-            # A mask of zeros and ones lets some of its other factor through as it is.
-            masks = [source for source in sources if _is_mask(source)]
-            return [(source, 1.0) for source in sources if source not in masks] if masks else None
+            learned = [source for source in sources if graph.is_learned(source)]
+            return (
+                _weighted(graph, *learned, *set(sources) - {*learned})
+                if len(learned) == 1 < len(set(sources))
+                else None
+            )
     return [(sources[0], 1.0)] if is_affine(graph, node) else None
 
 
-def _is_mask(node: Node) -> bool:
-    return isinstance(node.op, Constant) and math.isclose(node.op.mean, node.op.square, rel_tol=1e-4)
+def _weighted(graph: Graph, values: Node, factor: Node) -> list[tuple[Node, float]] | None:
+    """A product with a mask of zeros and ones, or a masked sum over its count, which is a mean."""
+    if isinstance(factor.op, Constant) and math.isclose(factor.op.mean, factor.op.square, rel_tol=1e-4):
+        return [(values, factor.op.mean)]
+    while isinstance(values.op, Move):
+        values = graph[values.inputs[0]]
+    divides = isinstance(factor.op, Pointwise) and math.isclose(factor.op.curve.at(4), 0.25, rel_tol=0.01)
+    if not (divides and isinstance(values.op, Reduce) and values.op.statistic == "sum"):
+        return None
+    masked = graph[values.inputs[0]]
+    kept = [source for source in graph.inputs(masked) if graph.is_learned(source)]
+    return [(kept[0], 1.0)] if isinstance(masked.op, Multiply | Choose) and len(kept) == 1 else None

@@ -15,8 +15,9 @@ from gainstage.planning.options import Globs, Options, Style, choose, require_nu
 from gainstage.planning.values import Values
 from gainstage.sampling import apply_fills, inspect_values
 from gainstage.sampling.calibrating import calibrated, input_moments
-from gainstage.sampling.names import spellings
-from gainstage.sampling.previews import scalars_known
+from gainstage.sampling.names import spellings, tied_names
+from gainstage.sampling.previews import buffers_known
+from gainstage.sampling.rebuilding import listed
 from gainstage.sampling.starvation import without_idle_marks
 from gainstage.sampling.torch_internals import reshard
 from gainstage.sampling.writing import check_seed, fresh_seed
@@ -46,6 +47,7 @@ class Plan(Decisions):
     """
 
     _first_batch: Batch | None = field(default=None)
+    _ties: Mapping[str, str] = field(default_factory=dict)
 
     def apply(self, model: nn.Module, *, device: Device = None) -> None:
         """Writes the planned values, the same ones every time, whether or not the model is now sharded.
@@ -57,7 +59,7 @@ class Plan(Decisions):
             materialize(model, self._first_batch)
         fills = {name: entry.fill for name, entry in self.items()}
         shapes = {name: entry.shape for name, entry in self.items()}
-        apply_fills(model, fills, seed=self.seed, shapes=shapes, device=device)
+        apply_fills(model, fills, seed=self.seed, shapes=shapes, device=device, ties=self._ties)
 
     def __rich__(self) -> Any:
         from gainstage.render import plan_view
@@ -107,13 +109,13 @@ def plan(
     if inputs is not None:
         batch = as_batch(model, inputs, target)
         shaped = with_shapes(model, batch)
-        with scalars_known(shaped):
+        with buffers_known(shaped):
             graph = trace(shaped, batch, loss)
     elif calibrate or target is not None or loss is not None:
         raise GainstageError("`target`, `loss` and `calibrate` need a real batch. Pass `inputs` too.")
     else:
         shaped = model
-        with scalars_known(model):
+        with buffers_known(model):
             graph, batch = trace_without_inputs(model)
     reshard(model)
     if not graph.parameters:
@@ -132,7 +134,12 @@ def plan(
     decisions = replace(decisions, seed=fresh_seed() if seed is None else int(seed))
     if calibrate:
         decisions = calibrated(shaped, batch, anatomy, decisions, wanted)
-    return Plan(**vars(decisions), _first_batch=None if shaped is model else batch)
+    if empty := [
+        name for name in (*decisions.kept, *decisions.unknown) if shaped.get_parameter(name).is_meta
+    ]:
+        note = f"The model's hooks will set {listed(empty, 3)}. On meta, what only __init__ set is lost."
+        decisions = replace(decisions, notes=(*decisions.notes, note))
+    return Plan(**vars(decisions), _first_batch=None if shaped is model else batch, _ties=tied_names(shaped))
 
 
 def init(

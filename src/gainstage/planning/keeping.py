@@ -53,8 +53,11 @@ class Keeper:
     def _may_start_at_zero(self, layer: Layer) -> bool:
         if self._anatomy.outlets[layer][0].role == "output":
             # A classifier's zeros only say "chance", as a small draw does, and the draw learns sooner.
-            judged = criterion_of(self._anatomy.graph, layer)
-            return not (judged and judged[0].expects in ("class logits", "log-probabilities"))
+            loss, steps = criterion_of(self._anatomy.graph, layer) or (None, [])
+            corrects = any(
+                isinstance(at.op, Add) and len(self._anatomy.graph.signals(at)) > 1 for at in steps
+            )
+            return corrects or not (loss and loss.expects in ("class logits", "log-probabilities"))
         if any(
             o.role in ("branch end", "adapter out") or self._steers(o) for o in self._anatomy.outlets[layer]
         ):
@@ -121,7 +124,13 @@ class Keeper:
             return "belongs to a layer that holds a pattern"
         if values.largest <= max(1.02 * default, 0.5) and not (values.constant and values.largest > 0.5):
             return None
-        if any(outlet.role == "output" for outlet in outlets):
+        last = (
+            layer
+            and values.mean > 0
+            and not self._anatomy.sinks.feeds_weights(layer.node)
+            and criterion_of(self._anatomy.graph, layer)
+        )
+        if last or any(outlet.role == "output" for outlet in outlets):
             return "a prior on the output"
         # With no activation to push aside, a constant can only be meant as a level.
         level = any(self._steers(o) or (o.role == "hidden" and not o.activation) for o in outlets)

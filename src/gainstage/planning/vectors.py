@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gainstage.anatomy import Flow, Use
+from gainstage.anatomy import Flow, Moments, Use
 from gainstage.graph import is_matrix
 from gainstage.planning.auto import GAIN_GROWTH, branch_variance
 from gainstage.planning.choices import constant_entry
@@ -53,6 +53,10 @@ def _prior(ledger: Ledger, name: str, use: Use) -> Entry | None:
         return None
     aim = output_aim(anatomy, layer)
     if not (aim.prior_reason and aim.total and math.prod(shape) == layer.width == max(shape, default=1)):
+        return None
+    others = (anatomy.layers.get(at) for at in aim.total.signals if at != layer.node.id)
+    # A layer that is kept may already predict the mean.
+    if any(other and ledger.fixed.get(other.weights[0].name, Moments(0, 0)).square for other in others):
         return None
     terms = aim.total.parameters
     # Where several layers are summed into one prediction, the last carries the prior.

@@ -1,6 +1,7 @@
 """Carry out a plan's fills on a model that may be wrapped, sharded or still on the meta device."""
 
 from collections.abc import Container, Mapping
+from types import MappingProxyType
 
 import torch
 from torch import nn
@@ -28,8 +29,11 @@ def apply_fills(
     seed: int,
     shapes: Mapping[str, tuple[int, ...]],
     device: torch.device | str | int | None = None,
+    ties: Mapping[str, str] = MappingProxyType({}),
 ) -> None:
     """Write each named parameter, or raise before writing any. `shapes` are those seen when planning.
+
+    `ties` maps a name to the one whose values it gets, since tensor parallelism makes two parameters of one.
 
     Tensors on the meta device get memory on `device`, and those of them with no fill get their values from
     the model's own hooks. Tensors that already have memory stay where they are. No rank waits for another.
@@ -37,7 +41,7 @@ def apply_fills(
     check_seed(seed)
     place = None if device is None else _real_device(device)
     reshard(model)
-    targets = _targets(model, fills, shapes)
+    targets = _targets(model, fills, shapes, ties)
     with torch.no_grad():
         _materialise(model, {id(parameter) for parameter, _, _ in targets}, place, int(seed))
     write_checked(targets, seed)
@@ -56,18 +60,21 @@ def _real_device(device: torch.device | str | int) -> torch.device:
 
 
 def _targets(
-    model: nn.Module, fills: Mapping[str, Fill], shapes: Mapping[str, tuple[int, ...]]
+    model: nn.Module,
+    fills: Mapping[str, Fill],
+    shapes: Mapping[str, tuple[int, ...]],
+    ties: Mapping[str, str],
 ) -> list[Target]:
     """Each parameter to write, checked, with its fill and its bare name. Of tied names the first counts."""
-    matches = match_parameters(model, fills.keys() | shapes.keys())
+    matches = match_parameters(model, fills.keys() | shapes.keys() | ties.keys())
     if missing := [name for name in fills if name not in matches]:
         raise GainstageError(
             f"The plan names {listed(missing)}, which this model lacks. Nothing was written. "
             "Apply a plan to the model that it was made for, or make a new one with gainstage.plan."
         )
     targets: dict[int, Target] = {}
-    for name, (bare, parameter) in matches.items():
-        if name not in fills:
+    for spelling, (_, parameter) in matches.items():
+        if (name := ties.get(spelling, spelling)) not in fills:
             continue
         if not nn.parameter.is_lazy(parameter) and name in shapes and parameter.shape != tuple(shapes[name]):
             raise GainstageError(
@@ -75,7 +82,7 @@ def _targets(
                 "Nothing was written. Make a new plan with gainstage.plan."
             )
         check(parameter, fills[name], name)
-        targets.setdefault(id(parameter), (parameter, fills[name], bare))
+        targets.setdefault(id(parameter), (parameter, fills[name], matches[name][0]))
     return list(targets.values())
 
 

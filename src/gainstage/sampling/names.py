@@ -42,6 +42,13 @@ def spellings(model: nn.Module) -> dict[str, str]:
     }
 
 
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """The further names of tied parameters, each mapped to the first."""
+    first: dict[Tensor, str] = {}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: first[own] for name, own in named if first.setdefault(own, name) != name}
+
+
 def match_parameters(model: nn.Module, names: Collection[str]) -> dict[str, tuple[str, nn.Parameter]]:
     """The bare name and the parameter for each of `names` that is found, in the model's order.
 

@@ -1,7 +1,8 @@
-"""What a model on the meta device would hold, for the few small tensors on which a plan depends."""
+"""What a model on the meta device would hold, for the small tensors on which a plan depends."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 
 import torch
 from torch import nn
@@ -12,6 +13,8 @@ from gainstage.planning.keeping import value_matters
 from gainstage.sampling.names import bare_modules, join, swapped
 from gainstage.sampling.rebuilding import rebuild
 from gainstage.sampling.torch_internals import own_tensors
+
+_MOST_VALUES = 1 << 24
 
 
 def _from_hooks(model: nn.Module, tensors: Iterable[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
@@ -34,15 +37,26 @@ def _from_hooks(model: nn.Module, tensors: Iterable[torch.Tensor]) -> dict[torch
     return found
 
 
+def _of_small_modules(model: nn.Module) -> list[torch.Tensor]:
+    """The tensors of the smallest modules, as far as the budget goes. A hook fills a module whole."""
+    owned = [list(own_tensors(module).values()) for module in model.modules()]
+    sizes = sorted((sum(tensor.numel() for tensor in tensors), at) for at, tensors in enumerate(owned))
+    totals = accumulate(size for size, _ in sizes)
+    chosen = (at for (_, at), total in zip(sizes, totals, strict=True) if total <= _MOST_VALUES)
+    return [tensor for at in chosen for tensor in owned[at]]
+
+
 def previewed_parameters(model: nn.Module, anatomy: Anatomy) -> dict[torch.Tensor, torch.Tensor]:
-    """Learned scales and the biases of gates, which may be deliberate."""
-    named = ((name, parameter) for name, parameter in model.named_parameters() if parameter.is_meta)
-    return _from_hooks(model, (parameter for name, parameter in named if value_matters(anatomy, name)))
+    """Learned scales, the biases of gates and whatever else is small, since it may be deliberate."""
+    named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.is_meta]
+    small = set(_of_small_modules(model)) if named else set()
+    return _from_hooks(model, (own for name, own in named if own in small or value_matters(anatomy, name)))
 
 
 @contextmanager
-def scalars_known(model: nn.Module) -> Iterator[None]:
-    """Gives meta buffers of one number, such as an embedding's factor, their values for a while."""
-    values = _from_hooks(model, (buffer for buffer in model.buffers() if not buffer.ndim))
-    with swapped(model, values):
+def buffers_known(model: nn.Module) -> Iterator[None]:
+    """Gives meta buffers, such as an embedding's factor or a table of positions, their values for a while."""
+    buffers = [buffer for buffer in model.buffers() if buffer.is_meta]
+    small = set(_of_small_modules(model)) if buffers else set()
+    with swapped(model, _from_hooks(model, (own for own in buffers if own in small or not own.ndim))):
         yield

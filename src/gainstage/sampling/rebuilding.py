@@ -26,7 +26,7 @@ _HOOKS = (
 _BYTES_AT_ONCE = 1 << 30
 _WAY_OUT = (
     "Nothing was written. Set each in a reset_parameters() method of its module, or give it real values "
-    "first, or build the model off the meta device."
+    "first, or a parameter a value with overrides=, or build the model off the meta device."
 )
 
 

@@ -51,12 +51,7 @@ class Batch:
             return map_tensors(copy, value)
 
         kwargs = {name: each(value) for name, value in self.kwargs.items()}
-        args = tuple(map(each, self.args))
-        # The output layer starts from the target's values, so those stay.
-        on_meta = device is not None and device.type == "meta"
-        return Batch(
-            args, kwargs, Batch((), {}, self.target).copied().target if on_meta else each(self.target)
-        )
+        return Batch(tuple(map(each, self.args)), kwargs, each(self.target))
 
 
 class Signature:

@@ -8,6 +8,12 @@ from torch import Tensor, nn
 from gainstage.errors import GainstageError
 from gainstage.tracing.batches import Batch
 from gainstage.tracing.calls import tensors_in
+from gainstage.tracing.torch_internals import lacked_values
+
+_NO_VALUES = (
+    "It needs values here that a model on the meta device lacks. Build the model on the CPU to plan it. "
+    "That plan can be applied to a twin on the meta device."
+)
 
 
 def _sketch(tensor: Tensor) -> str:
@@ -32,6 +38,8 @@ def model_failure(error: Exception, model: nn.Module, batch: Batch, where: str) 
 
 
 def _advice(error: Exception, module: nn.Module, batch: Batch, first: Tensor | None) -> str:
+    if lacked_values(error):
+        return _NO_VALUES
     weight = next(module.parameters(recurse=False), None)
     listed = any(isinstance(value, list) for value in batch.args)
     if isinstance(error, TypeError) and (listed or ("argument" in str(error) and "forward" in str(error))):
@@ -54,7 +62,9 @@ def _advice(error: Exception, module: nn.Module, batch: Batch, first: Tensor | N
 
 
 def loss_failure(error: Exception, output: Any, target: Any) -> GainstageError:
-    if target is None:
+    if lacked_values(error):
+        advice = _NO_VALUES
+    elif target is None:
         advice = "Pass the labels too: (model, inputs, target, loss=...)."
     elif not isinstance(output, torch.Tensor):
         advice = "Pick the tensor out: loss=lambda output, target: criterion(output[0], target)."

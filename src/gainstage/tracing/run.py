@@ -13,8 +13,9 @@ from gainstage.errors import GainstageError
 from gainstage.graph import Graph, Input, ParameterInfo
 from gainstage.tracing.batches import Batch
 from gainstage.tracing.calls import tensors_in
-from gainstage.tracing.execution import Execution, OnMeta
+from gainstage.tracing.execution import Execution
 from gainstage.tracing.failures import loss_failure, model_failure
+from gainstage.tracing.meta import OnMeta
 from gainstage.tracing.preserve import preserved
 from gainstage.tracing.recorder import Observer, Recorder
 from gainstage.tracing.torch_internals import eager, runnable, shapes_only
@@ -58,7 +59,7 @@ def traced_run(
             f"`loss` must be a function of (output, target), not {loss!r}. "
             "Pass loss=torch.nn.functional.cross_entropy, or an instance such as nn.MSELoss()."
         )
-    devices = {tensor.device for tensor in list(model.parameters()) or model.buffers()}
+    devices = {tensor.device for tensor in list(model.parameters()) or model.buffers() if not tensor.is_meta}
     with ExitStack() as stack:
         snapshot = stack.enter_context(preserved(model))
         if isinstance(loss, nn.Module):

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
 from torch.utils._pytree import tree_map_only
 
 
@@ -35,6 +41,10 @@ def shapes_only() -> AbstractContextManager[Any]:
 def real_values() -> AbstractContextManager[Any]:
     """Suspends `shapes_only`."""
     return unset_fake_temporarily()
+
+
+def lacked_values(error: Exception) -> bool:
+    return isinstance(error, DataDependentOutputException | DynamicOutputShapeException)
 
 
 def has_values(tensor: Tensor) -> bool:

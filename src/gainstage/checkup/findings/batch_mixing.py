@@ -51,6 +51,8 @@ def _at_output(evidence: Evidence, follower: AxisFollower) -> Track | None:
 
 
 def _severity(evidence: Evidence, node: Node, shape: Shape) -> Severity:
+    if _is_meant(evidence, node, shape[0]):
+        return "note"
     # Attention over a bare matrix may be meant for one set or sequence.
     if isinstance(node.op, Reduce) or (isinstance(node.op, Product) and _is_unbatched(evidence, shape)):
         return "warning"
@@ -65,6 +67,19 @@ def _severity(evidence: Evidence, node: Node, shape: Shape) -> Severity:
         return "error"
     # With an output for each step, the second axis would do as the batch, and only the sizes give a hint.
     return "warning" if shape[0] < shape[1] else "note"
+
+
+def _is_meant(evidence: Evidence, node: Node, samples: int) -> bool:
+    """Mixup flips or rolls the batch, and a model of clips splits its first axis into clips and frames."""
+    if isinstance(node.op, Recurrent) and (probe := evidence.result_of(node)) and probe.time_axis:
+        return _is_part(node.shape[probe.time_axis], samples)
+    return node.call in ("flip", "roll") or (
+        isinstance(node.op, Product) and _is_part(node.shape[-1], samples)
+    )
+
+
+def _is_part(steps: int, samples: int) -> bool:
+    return steps < samples and samples % steps == 0
 
 
 def _is_convolved(evidence: Evidence, shape: Shape) -> bool:

@@ -131,15 +131,14 @@ def _off_target(evidence: Evidence, head: Layer, prediction: Node, loss: Loss) -
     if rms > 6 * size and found_std(evidence, head) > 2 * wanted_std(evidence, head):
         told = f"Predictions start with rms {rms:.3g}, and the targets have {math.hypot(centre, spread):.3g}."
         return _too_large(evidence, head, told, rms / size / 2, 2 * rms / size)
+    if abs(abs(centre) - rms) < max(20.0, 5 * spread) or loss.samples < 8:
+        return None
     total = as_sum(evidence.graph, prediction, ())
-    if total is None or loss.samples < 8:
-        return None
-    biases = [bias for bias in evidence.feed(prediction).biases if total.parameters.get(bias)]
+    terms = total.parameters if total and head.node.id in total.signals else {}
+    biases = [bias for bias in evidence.feed(prediction).biases if terms.get(bias)]
     # The product's own mean is small beside the distances that matter, until the model is trained.
-    terms = total.parameters.keys() & evidence.values
-    mean = total.constant + sum(total.parameters[name] * evidence.values[name].mean for name in terms)
-    if abs(centre - mean) < max(20.0, 5 * spread):
-        return None
+    mean = sum(terms[name] * evidence.values[name].mean for name in terms.keys() & evidence.values)
+    mean = mean + total.constant if total and biases else rms
     return Suspicion(
         "warning",
         head.node,
@@ -149,7 +148,7 @@ def _off_target(evidence: Evidence, head: Layer, prediction: Node, loss: Loss) -
         {"mean": mean},
         {"mean": centre},
         [
-            Repair(name, "set", evidence.values[name].mean + (centre - mean) / total.parameters[name])
+            Repair(name, "set", evidence.values[name].mean + (centre - mean) / terms[name])
             for name in biases[:1]
         ],
         _EXPLAINS,

@@ -36,13 +36,16 @@ def keeps_order(call: Call) -> bool:
     return rule_for(call.name) in (elementwise.elementwise, products.attention, moves.dropout)
 
 
+def is_query(call: Call) -> bool:
+    """It asks about a tensor's form. An attribute that is a tensor, such as `.T`, is only a view."""
+    return call.name in _QUERIES or getattr(call.function, "__name__", "") == "__get__"
+
+
 def read_operands(call: Call) -> list[Tensor]:
     """The operands whose values matter, and not just their shape, type or device."""
     if call.name in _LIKE_THE_SECOND:
         return call.operands[:1]
-    # An attribute that is a tensor, such as `.T`, is a view.
-    is_attribute = getattr(call.function, "__name__", "") == "__get__"
-    asks_form = is_attribute or call.name in _QUERIES or call.name.startswith("new_") or "_like" in call.name
+    asks_form = is_query(call) or call.name.startswith("new_") or "_like" in call.name
     return call.operands[1:] if asks_form else call.operands
 
 
