@@ -42,8 +42,8 @@ def as_sum(graph: Graph, total: Node, path: Container[Node]) -> Sum | None:
         factor = factors[node.id]
         if isinstance(node.op, Parameter):
             found.parameters[node.op.name] += factor
-        elif (value := _one_value(node)) is not None:
-            found.constant += factor * value
+        elif isinstance(node.op, Constant) and _is_uniform(node.op):
+            found.constant += factor * node.op.mean
         elif (terms := _terms(graph, node, path)) is None:
             if node.static or not graph.is_learned(node):
                 return None
@@ -57,9 +57,8 @@ def as_sum(graph: Graph, total: Node, path: Container[Node]) -> Sum | None:
     return found
 
 
-def _one_value(node: Node) -> float | None:
-    uniform = isinstance(node.op, Constant) and math.isclose(node.op.mean**2, node.op.square, rel_tol=1e-4)
-    return node.op.mean if uniform and isinstance(node.op, Constant) else None
+def _is_uniform(constant: Constant) -> bool:
+    return math.isclose(constant.mean**2, constant.square, rel_tol=1e-4)
 
 
 def _terms(graph: Graph, node: Node, path: Container[Node]) -> list[tuple[Node, float]] | None:
@@ -76,12 +75,8 @@ def _terms(graph: Graph, node: Node, path: Container[Node]) -> list[tuple[Node, 
         case Concat() | Choose():
             return [(source, 1.0) for source in sources if source in path][:1] or None
         case Multiply():
-            learned = [source for source in sources if graph.is_learned(source)]
-            return (
-                _weighted(graph, *learned, *set(sources) - {*learned})
-                if len(learned) == 1 < len(set(sources))
-                else None
-            )
+            factor, values = sorted(sources, key=graph.is_learned)
+            return None if graph.is_learned(factor) else _weighted(graph, values, factor)
     return [(sources[0], 1.0)] if is_affine(graph, node) else None
 
 

@@ -134,9 +134,8 @@ def plan(
     decisions = replace(decisions, seed=fresh_seed() if seed is None else int(seed))
     if calibrate:
         decisions = calibrated(shaped, batch, anatomy, decisions, wanted)
-    if empty := [
-        name for name in (*decisions.kept, *decisions.unknown) if shaped.get_parameter(name).is_meta
-    ]:
+    left = (*decisions.kept, *decisions.unknown)
+    if empty := [name for name in left if shaped.get_parameter(name).is_meta]:
         note = f"The model's hooks will set {listed(empty, 3)}. On meta, what only __init__ set is lost."
         decisions = replace(decisions, notes=(*decisions.notes, note))
     return Plan(**vars(decisions), _first_batch=None if shaped is model else batch, _ties=tied_names(shaped))

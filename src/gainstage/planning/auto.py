@@ -199,17 +199,11 @@ class Auto:
 
     def _fan_in_of_generated(self, layer: Layer, outlet: Outlet) -> int | None:
         """For a hypernetwork, whose result is the weight in a call of `linear` or of a convolution."""
-        user = outlet.sink.node
-        if (
-            outlet.sink.kind != "layer"
-            or outlet.sink.normalised
-            or not user.call.startswith(("linear", "conv"))
-        ):
+        graph, (kind, user, normalised) = self._anatomy.graph, outlet.sink
+        if kind != "layer" or normalised or not user.call.startswith(("linear", "conv")):
             return None
-        weight = self._anatomy.graph[user.inputs[1]]
-        return (
-            math.prod(weight.shape[1:]) if before_affine(self._anatomy.graph, weight) is layer.node else None
-        )
+        weight = graph[user.inputs[1]]
+        return math.prod(weight.shape[1:]) if before_affine(graph, weight) is layer.node else None
 
     def _reads_coordinates(self, layer: Layer) -> bool:
         source = before_affine(self._anatomy.graph, layer.signal)

@@ -86,6 +86,11 @@ class Keeper:
         )
         return sink.kind in ("layer", "opaque", "product", "nothing") and not is_link
 
+    def _is_judged(self, layer: Layer | None) -> bool:
+        """A loss reads it with no weight between, if only through a ReLU."""
+        last = layer and not self._anatomy.sinks.feeds_weights(layer.node)
+        return bool(layer and last and criterion_of(self._anatomy.graph, layer))
+
     def _is_zero(self, node: int) -> bool:
         layer = self._anatomy.layers.get(node)
         values = layer and self._values.get(layer.weights[0].name)
@@ -99,11 +104,8 @@ class Keeper:
             return "a table that follows a formula"
         if use.role in ("position", "attention bias") and values.largest > 1e3:
             return "holds values that rule choices out"
-        if (
-            use.role == "token"
-            and not self._anatomy.sinks.feeds_weights(use.node)
-            and use.node.id not in self._anatomy.layers
-        ):
+        read = self._anatomy.sinks.feeds_weights(use.node) or use.node.id in self._anatomy.layers
+        if use.role == "token" and not read:
             return "is part of the output itself"
         if use.role == "bias" and not values.zero:
             return self._reason_for_bias(use, values)
@@ -124,13 +126,7 @@ class Keeper:
             return "belongs to a layer that holds a pattern"
         if values.largest <= max(1.02 * default, 0.5) and not (values.constant and values.largest > 0.5):
             return None
-        last = (
-            layer
-            and values.mean > 0
-            and not self._anatomy.sinks.feeds_weights(layer.node)
-            and criterion_of(self._anatomy.graph, layer)
-        )
-        if last or any(outlet.role == "output" for outlet in outlets):
+        if any(outlet.role == "output" for outlet in outlets) or (values.mean > 0 and self._is_judged(layer)):
             return "a prior on the output"
         # With no activation to push aside, a constant can only be meant as a level.
         level = any(self._steers(o) or (o.role == "hidden" and not o.activation) for o in outlets)

@@ -1,8 +1,8 @@
 """Runs a model for its graph alone, without computing its large results.
 
-A plan rests on shapes and data flow, so zeros can stand in for a large result and for all
-that follows from it. The run is abandoned before anything reads a value that came from those zeros.
-Only a choice of the highest scores, as among experts, is made at random instead.
+A plan rests on shapes and data flow, so zeros can stand in for a large result and for all that follows from
+it. The run is abandoned before anything reads a value that came from those zeros. Only a choice of the
+highest scores, as among experts, is made at random instead.
 """
 
 import math

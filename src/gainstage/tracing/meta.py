@@ -49,16 +49,12 @@ def _result_size(call: Call, read: list[Tensor]) -> int:
 
 def _on_cpu(call: Call) -> Any:
     def moved(value: Any) -> Any:
+        if isinstance(value, Tensor) and has_values(value):
+            return value.cpu()
         if isinstance(value, Tensor):
-            known = has_values(value)
-            return (
-                value.cpu() if known else torch.empty((), dtype=value.dtype, device="cpu").expand(value.shape)
-            )
-        return (
-            "cpu"
-            if isinstance(value, torch.device) or (isinstance(value, str) and value == "meta")
-            else value
-        )
+            return torch.empty((), dtype=value.dtype, device="cpu").expand(value.shape)
+        is_device = isinstance(value, torch.device) or (isinstance(value, str) and value == "meta")
+        return "cpu" if is_device else value
 
     with real_values():
         kwargs = {key: moved(value) for key, value in call.kwargs.items()}
@@ -66,13 +62,8 @@ def _on_cpu(call: Call) -> Any:
 
 
 def _on_meta(call: Call) -> Any:
-    args = call.args
-    if (
-        call.name == "getitem"
-        and isinstance(mask := args[1], Tensor)
-        and mask.dtype == torch.bool
-        and has_values(mask)
-    ):
+    args, mask = call.args, call.get(1) if call.name == "getitem" else None
+    if isinstance(mask, Tensor) and mask.dtype == torch.bool and has_values(mask):
         with real_values():
             args = args[0], mask.nonzero(as_tuple=True)
     args, kwargs = map_tensors(_as_shape, (args, call.kwargs))

@@ -19,6 +19,7 @@ from gainstage.theory.curves import SIGMOID
 _EXPLAINS = frozenset(["initial-loss", "saturated-units", "dead-units", "vanishing-gradient", "update-ratio"])
 _NARROWEST_CAP = 6.0
 _SPAN = np.linspace(-6, 6, 7)
+_SIGMOID_TWICE = SIGMOID(SIGMOID(_SPAN))
 
 
 def find(evidence: Evidence) -> Suspicion | None:
@@ -46,31 +47,27 @@ def find(evidence: Evidence) -> Suspicion | None:
 
 def _applied_twice(evidence: Evidence) -> Suspicion | None:
     """Two softmaxes or two sigmoids after the last weight, as with a loss that is written by hand."""
-    graph = evidence.graph
-    for node in graph.nodes:
-        source = graph[node.inputs[0]] if isinstance(node.op, Softmax | Pointwise) else None
-        if source is None or source.id not in evidence.judged or evidence.anatomy.sinks.feeds_weights(source):
+    for node in evidence.graph.nodes:
+        if not isinstance(node.op, Softmax | Pointwise) or node.inputs[0] not in evidence.judged:
             continue
-        while isinstance(source.op, Move):
-            source = graph[source.inputs[0]]
-        if isinstance(node.op, Softmax) and isinstance(source.op, Softmax) and not source.op.log:
-            name, place = (
-                "softmax",
-                source if source.shape[source.op.axis] == node.shape[node.op.axis] else None,
-            )
-        elif isinstance(node.op, Pointwise) and np.allclose(
-            node.op.curve(_SPAN), SIGMOID(SIGMOID(_SPAN)), atol=1e-4
-        ):
-            # The chain of functions is one node, and its first step is the model's own.
-            name, place = (
-                "sigmoid",
-                next(at for at in evidence.downstream(graph[node.inputs[0]]) if isinstance(at.op, Pointwise)),
-            )
-        else:
-            continue
-        if place:
+        hidden = evidence.anatomy.sinks.feeds_weights(evidence.graph[node.inputs[0]])
+        if not hidden and (first := _first_of_two(evidence, node)):
+            name = "softmax" if isinstance(first.op, Softmax) else "sigmoid"
             message = f"The output passes through {name} twice, so no prediction can be confident."
-            return Suspicion("error", place, message, f"Remove one {name}.", explains=_EXPLAINS)
+            return Suspicion("error", first, message, f"Remove one {name}.", explains=_EXPLAINS)
+    return None
+
+
+def _first_of_two(evidence: Evidence, second: Node) -> Node | None:
+    source = evidence.graph[second.inputs[0]]
+    if isinstance(second.op, Pointwise):
+        # A chain of functions is one node, and its first step is the model's own.
+        steps = (at for at in evidence.downstream(source) if isinstance(at.op, Pointwise))
+        return next(steps) if np.allclose(second.op.curve(_SPAN), _SIGMOID_TWICE, atol=1e-4) else None
+    while isinstance(source.op, Move):
+        source = evidence.graph[source.inputs[0]]
+    if isinstance(source.op, Softmax) and isinstance(second.op, Softmax) and not source.op.log:
+        return source if source.shape[source.op.axis] == second.shape[second.op.axis] else None
     return None
 
 
