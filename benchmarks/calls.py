@@ -1,4 +1,4 @@
-"""Every public call on small and large models, in units of one forward and backward pass.
+"""Every public call on small and large models, beside one forward and backward pass.
 
 python -m benchmarks.calls [model ...]
 """
@@ -60,7 +60,7 @@ def timings(model, inputs, target, loss, folder):
     plan = gs.init(model, inputs, target, loss=loss)
     report = gs.check(model, inputs, target, loss=loss)
     calls = {
-        "step": step,
+        "plain pass": step,
         "plan": lambda: gs.plan(model, inputs, target, loss=loss),
         "apply": lambda: plan.apply(model),
         "calibrate": lambda: gs.init(model, inputs, target, loss=loss, calibrate=True),
@@ -70,13 +70,12 @@ def timings(model, inputs, target, loss, folder):
         "print": lambda: (repr(plan), repr(report)),
         "save": lambda: report.save(folder / "report.html"),
     }
-    return {name: seconds(call, 2) for name, call in calls.items()}
+    return {name: seconds(call) for name, call in calls.items()}
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or MODELS:
         with tempfile.TemporaryDirectory() as folder:
             taken = timings(*MODELS[name](), Path(folder))
-        unit = taken.pop("step")
-        calls = ", ".join(f"{call} {time / unit:.2g} ({time * 1e3:.0f} ms)" for call, time in taken.items())
-        print(f"{name}, a pass of {unit * 1e3:.3g} ms: {calls}")
+        calls = ", ".join(f"{call} {time * 1e3:.1f}" for call, time in taken.items())
+        print(f"{name}, in ms: {calls}")

@@ -45,7 +45,7 @@ def checked(model, inputs, target, loss):
     assert gs.check(model, inputs, target, loss=loss).ok
 
 
-def fastest(*calls, repeats=4):
+def fastest(*calls, repeats=8):
     """In turns, so that a busy machine slows each alike."""
     times = [[] for _ in calls]
     for _ in range(repeats):

@@ -67,11 +67,11 @@ def transformer(name):
     gs.init(llama(64, 1, 128, 8), TOKENS)  # Loads the libraries, whose memory is not the model's cost.
     model, batch = TRANSFORMERS[name]()
     size = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
-    loop = seconds(lambda: [parameter.data.normal_(0, 0.02) for parameter in model.parameters()])
+    loop = seconds(lambda: [parameter.data.normal_(0, 0.02) for parameter in model.parameters()], 5)
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")  # Building the model had a peak of its own.
     before = peak_mib()
-    first, best = (seconds(lambda: gs.init(model, batch), repeats) for repeats in (1, 3))
+    first, best = (seconds(lambda: gs.init(model, batch), repeats) for repeats in (1, 5))
     print(
         f"init, {name} of {size * 2**20 / 4e6:.0f}M parameters: {loop / best:.1f}x the speed of normal_ "
         f"({best:.2f} s), {loop / first:.1f}x the first time; extra memory {(peak_mib() - before) / size:.1%}"

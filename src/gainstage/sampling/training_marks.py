@@ -122,6 +122,9 @@ def _is_nearly_orthogonal(matrix: Matrix) -> bool:
     # Noise on an identity is a start of its own.
     if len(rows) < 10 or all(np.abs(row).argmax() == place for place, row in enumerate(rows)):
         return False
+    # Ten rows are enough to rule out most matrices.
+    if _overlap(rows[:10]) > 0.8:
+        return False
     # Orthogonal blocks, one for each gate, are nearly orthogonal when read the other way.
     return _EXACT < _overlap(rows) < 0.45 and _overlap(matrix.T[:10]) > _EXACT
 
