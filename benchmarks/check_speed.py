@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
@@ -63,13 +64,15 @@ def peak_memory(model, run):
     )
 
 
-def train(model, inputs, target, loss, steps, watching):
+def training(model, inputs, target, loss, steps, watching):
+    """Yields after each step."""
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
     with gs.watch(model, optimizer) if watching else nullcontext():
         for step in range(steps):
             optimizer.zero_grad()
             loss(model(inputs), target.roll(step)).backward()
             optimizer.step()
+            yield
 
 
 def against_a_plain_pass(build, memory):
@@ -82,8 +85,16 @@ def against_a_plain_pass(build, memory):
 
 
 def watch_cost(width, samples, steps):
-    case = chain(6, width, samples)
-    bare, ours = fastest(lambda: train(*case, steps, False), lambda: train(*case, steps, True))
+    """Twins take turns step by step, since whole runs differ by more than the cost that is sought."""
+    model, *data = chain(6, width, samples)
+    list(training(deepcopy(model), *data, 2, True))  # Loads what a process loads once.
+    runs, taken = [training(deepcopy(model), *data, steps, watching) for watching in (False, True)], [0, 0]
+    for step in range(steps + 1):
+        for turn in step % 2, 1 - step % 2:
+            start = time.perf_counter()
+            next(runs[turn], None)
+            taken[turn] += time.perf_counter() - start
+    bare, ours = taken
     print(f"watch, {steps} steps of {1e3 * bare / steps:.1f} ms: {ours / bare - 1:+.1%}")
 
 
@@ -99,7 +110,8 @@ def main():
     few, many = fastest(lambda: checked(*shallow), lambda: checked(*deep), repeats=3)
     print(f"3,000 layers: {many / few:.1f}x the {few:.2f} s of 300")
     watch_cost(64, 32, 4000)
-    watch_cost(512, 128, 500)
+    watch_cost(256, 128, 3000)
+    watch_cost(512, 128, 2000)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The hooks behind `watch`. A step that is not sampled pays for one look at one gradient."""
 
+import cmath
 import math
 import statistics
 import time
@@ -30,7 +31,7 @@ from gainstage.graph import Graph, ParameterInfo
 from gainstage.tracing import Batch
 
 _MOST_SAMPLES = 64
-_FEWEST_STEPS_APART, _SHARE_OF_TIME = 20, 0.007
+_FEWEST_STEPS_APART, _SHARE_OF_TIME = 20, 0.004
 _KEPT_OF_A_PARAMETER = 1 << 16
 # A loss scale halves at each overflow, so this many in a row are not its doing.
 _MOST_OVERFLOWS = 40
@@ -58,7 +59,8 @@ class Watcher:
         self._began: dict[tuple[str, str], Probe] | None = None
         self._norms: deque[float] = deque(maxlen=16)
         self._open: tuple[Evidence, dict[str, Tensor], float] | None = None
-        self._overflows, self._unexplained, self._blamed = 0, False, False
+        self._unread: Tensor | None = None
+        self._overflows, self._blamed = 0, False
 
     def attach(self, hooks: ExitStack) -> None:
         self._recall = Recall(self._model, hooks)
@@ -85,19 +87,22 @@ class Watcher:
 
     def _on_gradient(self, gradient: Tensor) -> None:
         if not (self._blamed or self._recall.replaying):
-            self._unexplained = not _is_finite(gradient)
-            self._overflows = self._overflows + 1 if self._unexplained else 0
+            self._unread = gradient
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         """A pass that a loss scaler skipped, or that is being accumulated, never reaches a step."""
-        if self._unexplained and not (self._recall.replaying or self._blamed):
-            self._unexplained = False
+        if self._unread is None or self._recall.replaying or self._blamed:
+            return
+        finite, self._unread = _is_finite(self._unread), None
+        self._overflows = 0 if finite else self._overflows + 1
+        if not finite:
             self._blame(forward_only=self._overflows < _MOST_OVERFLOWS, together=False)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         # A fused optimizer is handed the scaler's verdict, and its gradients still scaled.
         if bool(getattr(optimizer, "found_inf", False)):
             return
+        self._unread, self._overflows = None, 0
         gradient = None if self._sentinel is None or self._blamed else self._sentinel.grad
         if gradient is not None and not _is_finite(whole(gradient) if self._ranks.sharded else gradient):
             self._blame(forward_only=False)
@@ -228,7 +233,7 @@ def _parameter_infos(model: nn.Module) -> dict[str, ParameterInfo]:
 
 
 def _is_finite(gradient: Tensor) -> bool:
-    return math.isfinite(gradient.sum(dtype=torch.float32 if gradient.itemsize < 4 else None).abs())
+    return cmath.isfinite((gradient.float() if gradient.itemsize < 4 else gradient).sum().item())
 
 
 def _part(parameter: Tensor) -> Tensor:
