@@ -14,11 +14,6 @@ from benchmarks.faults.injections import Checkpointed
 from benchmarks.faults.lookalikes import LOOKALIKES
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def small():
     return nn.Sequential(
         nn.Linear(64, 32),

@@ -17,11 +17,6 @@ from gainstage.checkup.catalogue import CODES, explanation
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def first(model, inputs, target=None, loss=None):
     (finding,) = alarms(gs.check(model, inputs, target, loss=loss))
     return finding

@@ -16,11 +16,6 @@ X = torch.randn(32, 64, generator=torch.Generator().manual_seed(0))
 Y = X[:, :10].argmax(1)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def around(function, **parts):
     """`function(model, h)` between two small networks."""
     return Net(lambda m, x: m.b(function(m, m.a(x))), a=mlp(2, classes=64), b=mlp(2), **parts)

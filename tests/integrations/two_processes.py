@@ -3,6 +3,7 @@
 import lightning
 import torch
 
+from examples.sharded import leave
 from gainstage.integrations.lightning import GainstageCallback
 from tests.integrations.test_lightning import Classifier, fit
 
@@ -18,3 +19,4 @@ class Witness(lightning.Callback):
 
 if __name__ == "__main__":
     fit(Classifier(2), Witness(), GainstageCallback(init={"scheme": "orthogonal"}, every=1), devices=2)
+    leave()

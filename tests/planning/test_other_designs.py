@@ -15,11 +15,6 @@ from tests.building import Net, changed, mlp, rms, state
 from tests.planning.test_keeping import X, train
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def zeroed(layer, bias=0.0):
     nn.init.zeros_(layer.weight)
     layer.bias.data[:] = torch.tensor(bias)

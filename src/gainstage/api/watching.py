@@ -23,7 +23,7 @@ def watch(
 ) -> Iterator[WatchReport]:
     """Runs the check-up now and then during any training loop, and leaves its result bit-identical.
 
-    A sample is taken `every` so many optimizer steps, or by default as often as costs under 1% of the time.
+    A sample is taken `every` so many optimizer steps, or by default as often as costs under 0.5% of the time.
     Each goes to `callback`, and each new finding is issued as a warning. At the first non-finite gradient,
     the batch is run again to name the operation that is to blame.
 
