@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gainstage.anatomy import Anatomy
-from gainstage.errors import GainstageError
+from gainstage.errors import GainstageError, listed
 from gainstage.planning.deciding import decide
 from gainstage.planning.entries import Decisions
 from gainstage.planning.options import Globs, Options, Style, choose, require_number
@@ -17,7 +17,6 @@ from gainstage.sampling import apply_fills, inspect_values
 from gainstage.sampling.calibrating import calibrated, input_moments
 from gainstage.sampling.names import spellings, tied_names
 from gainstage.sampling.previews import buffers_known
-from gainstage.sampling.rebuilding import listed
 from gainstage.sampling.starvation import without_idle_marks
 from gainstage.sampling.torch_internals import reshard
 from gainstage.sampling.writing import check_seed, fresh_seed

@@ -5,7 +5,7 @@ from itertools import accumulate, takewhile
 
 from gainstage.anatomy import Anatomy
 from gainstage.anatomy.walks import before_affine
-from gainstage.errors import GainstageError
+from gainstage.errors import GainstageError, listed
 from gainstage.graph import Node, is_matrix
 from gainstage.planning.values import Values
 
@@ -157,7 +157,7 @@ def refuse_to_overwrite(
     if not fresh:
         choice = "To keep them, leave init out or pass skip='*'"
     elif len(patterns) <= _MOST_PATTERNS or len(patterns) <= len(_patterns(fresh, lost)):
-        rest = ", ".join(fresh[:4]) + (f" and {len(fresh) - 4} more" if len(fresh) > 4 else "")
+        rest = listed(fresh, 4)
         choice = (
             f"To keep them and start {rest}, pass skip={patterns[0] if len(patterns) == 1 else patterns!r}"
         )

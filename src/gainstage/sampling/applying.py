@@ -6,10 +6,10 @@ from types import MappingProxyType
 import torch
 from torch import nn
 
-from gainstage.errors import GainstageError
+from gainstage.errors import GainstageError, listed
 from gainstage.planning.fills import Fill
 from gainstage.sampling.names import bare_modules, join, match_parameters
-from gainstage.sampling.rebuilding import listed, rebuild
+from gainstage.sampling.rebuilding import rebuild
 from gainstage.sampling.shards import Shard
 from gainstage.sampling.torch_internals import (
     adopt_new_shards,

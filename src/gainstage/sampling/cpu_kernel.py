@@ -4,7 +4,6 @@ No step is left to the compiler's choice or to a maths library, so every process
 """
 
 import ctypes
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -29,8 +28,6 @@ _LOG = (0.14581339, -0.23404862, 0.24887887, -0.28709814, 0.36023945, -0.4809232
 
 # The address, then the fields of `stream.Rows`, the key and the scale.
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_uint64] * 5, ctypes.c_float)
-# Threads that want the same kernel compile it once.
-_COMPILING = threading.Lock()
 
 
 @cache
@@ -43,13 +40,11 @@ def launch(values: torch.Tensor, rows: stream.Rows, key: int, mass: float | None
     """Write the stream's `rows` into the contiguous `values`. Other threads run meanwhile."""
     if not (address := values.data_ptr()):
         raise GainstageError("A fake tensor has no memory to fill. Leave the fake mode and use a real one.")
-    with _COMPILING:
-        kernel = _host_kernel(values.dtype, mass)
-    kernel(address, *rows, key, scale)
+    host_kernel(values.dtype, mass)(address, *rows, key, scale)
 
 
 @cache
-def _host_kernel(dtype: torch.dtype, mass: float | None) -> Any:
+def host_kernel(dtype: torch.dtype, mass: float | None) -> Any:
     return compile_kernel(dtype, mass, *host())
 
 

@@ -51,6 +51,9 @@ def _launch_on_cpu(*drawings: Drawing) -> None:
     count = sum(drawing.shard.values.numel() for drawing in drawings)
     threads = torch.get_num_threads() if count >= max(2 * _GRAIN, len(drawings) * _SMALL) else 1
     if threads > 1:
+        # Compile here, not in every thread at once.
+        for drawing in drawings:
+            cpu_kernel.host_kernel(drawing.shard.values.dtype, LAWS[drawing.distribution].mass)
         # Several pieces a thread even out a busy core.
         most = max(_GRAIN, count // (16 * threads))
         drawings = tuple(each._replace(shard=piece) for each in drawings for piece in each.shard.pieces(most))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gainstage.errors import GainstageError
+from gainstage.errors import GainstageError, listed
 from gainstage.sampling.names import join
 from gainstage.sampling.stream import stream_key
 from gainstage.sampling.threads import single_threaded
@@ -51,10 +51,6 @@ def rebuild(
                 unwritten.append(name)
     if unwritten:
         raise GainstageError(f"Neither the plan nor a hook of the model sets {listed(unwritten)}. {_WAY_OUT}")
-
-
-def listed(names: list[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _proven(

@@ -16,6 +16,7 @@ from gainstage.checkup.ranks import whole
 from gainstage.checkup.statistics import Stats
 from gainstage.checkup.suspicions import MEND, Repair, Suspicion, and_others
 from gainstage.checkup.torch_internals import can_track_statistics
+from gainstage.sampling.corners import as_array
 
 _LARGE, _HUGE, _TINY = 1e5, 1e12, 1e-25
 _INDEPENDENT = {"unregistered-parameter", "batch-mixing", "output-activation", "loss-broadcast"}
@@ -87,7 +88,7 @@ def _parameter_fault(evidence: Evidence, name: str, stats: Stats) -> str | None:
 def _buffer_fault(buffer: Tensor, *, is_variance: bool) -> str | None:
     if not buffer.is_floating_point() or buffer.layout != torch.strided or buffer.numel() < 2:
         return None
-    values = whole(buffer).flatten()[:4096].to("cpu", torch.float32, copy=True).numpy()
+    values = as_array(whole(buffer).flatten()[:4096])
     low, high = float(values.min()), float(values.max())
     sizes = abs(values[values != 0])
     if high != high:
